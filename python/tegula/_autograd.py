@@ -1,0 +1,29 @@
+"""What autograd sees of an operation that has no backward pass."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+Result = TypeVar("Result")
+
+
+class _ForwardOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, name: str, compute: Callable[[], Any], *inputs: torch.Tensor) -> Any:
+        ctx.operation = name
+        return compute()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        raise NotImplementedError(f"tegula.{ctx.operation} has no backward pass")
+
+
+def forward_only(name: str, compute: Callable[[], Result], *inputs: object) -> Result:
+    """Return `compute()`. If an input needs a gradient, a backward pass raises rather than dropping it."""
+    if torch.is_grad_enabled():
+        tracked = [x for x in inputs if isinstance(x, torch.Tensor) and x.requires_grad]
+        if tracked:
+            result: Result = _ForwardOnly.apply(name, compute, *tracked)  # type: ignore[no-untyped-call]
+            return result
+    return compute()

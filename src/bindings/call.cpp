@@ -1,0 +1,84 @@
+#include "bindings/call.h"
+
+#include <tvm/ffi/dtype.h>
+
+#include "runtime/check.h"
+
+namespace tegula::bindings {
+namespace {
+
+struct TypeCode {
+  DLDataTypeCode code;
+  int bits;
+  DType dtype;
+};
+
+constexpr TypeCode type_codes[] = {
+    {kDLBfloat, 16, DType::bf16},
+    {kDLFloat, 32, DType::f32},
+    {kDLFloat, 16, DType::f16},
+    {kDLFloat, 64, DType::f64},
+    {kDLInt, 32, DType::i32},
+    {kDLInt, 64, DType::i64},
+    {kDLInt, 16, DType::i16},
+    {kDLInt, 8, DType::i8},
+    {kDLUInt, 8, DType::u8},
+    {kDLBool, 8, DType::boolean},
+    {kDLFloat8_e4m3fn, 8, DType::e4m3},
+    {kDLFloat8_e5m2, 8, DType::e5m2},
+    {kDLFloat8_e4m3fnuz, 8, DType::e4m3fnuz},
+    {kDLFloat8_e5m2fnuz, 8, DType::e5m2fnuz},
+    {kDLFloat8_e8m0fnu, 8, DType::e8m0},
+};
+
+std::optional<DType> dtype_of(DLDataType type) {
+  for (const auto& [code, bits, dtype] : type_codes) {
+    if (type.code == code && type.bits == bits && type.lanes == 1) return dtype;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Tensor Call::tensor(std::string_view name, ffi::AnyView value) const {
+  const std::optional<DLTensor*> found = value.try_cast<DLTensor*>();
+  if (!found || *found == nullptr) refuse(operation_, name, " must be a tensor, found ", value.GetTypeKey());
+  const DLTensor& source = **found;
+
+  const std::optional<DType> dtype = dtype_of(source.dtype);
+  if (!dtype) {
+    refuse(operation_, name, " must have a real floating-point or integer dtype that tegula knows, found ",
+           ffi::DLDataTypeToString(source.dtype));
+  }
+  const DLDeviceType place = source.device.device_type;
+  if (place != kDLCUDA && place != kDLCPU && place != kDLCUDAHost) {
+    refuse(operation_, name, " must be on a CPU or a CUDA device, found DLPack device type ", static_cast<int>(place));
+  }
+  if (source.ndim > Tensor::max_rank) {
+    refuse(operation_, name, " must have at most ", Tensor::max_rank, " axes, found ", source.ndim);
+  }
+  const Device device = place == kDLCUDA ? Device{DeviceKind::gpu, source.device.device_id} : Device{};
+  const auto rank = static_cast<size_t>(source.ndim);
+  return {static_cast<std::byte*>(source.data) + source.byte_offset, *dtype, device,
+          std::span<const int64_t>(source.shape, rank),
+          std::span<const int64_t>(source.strides, source.strides != nullptr ? rank : 0)};
+}
+
+std::optional<Tensor> Call::optional(std::string_view name, ffi::AnyView value) const {
+  if (value == nullptr) return std::nullopt;
+  return tensor(name, value);
+}
+
+Context Call::context(Device device, size_t workspace_bytes) {
+  const bool on_gpu = device.kind == DeviceKind::gpu;
+  Context context{.stream = on_gpu ? TVMFFIEnvGetStream(kDLCUDA, device.index) : nullptr, .kernel = kernel()};
+  if (workspace_bytes > 0) {
+    const auto size = static_cast<int64_t>(workspace_bytes);
+    workspace_ = ffi::Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, ffi::ShapeView(&size, 1), {kDLUInt, 8, 1},
+                                           {on_gpu ? kDLCUDA : kDLCPU, device.index});
+    context.workspace = {static_cast<std::byte*>(workspace_->data_ptr()), workspace_bytes};
+  }
+  return context;
+}
+
+}  // namespace tegula::bindings

@@ -1,0 +1,59 @@
+// What every binding does: take DLPack tensors as they are, and supply the framework's stream and memory.
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/extra/c_env_api.h>
+#include <tvm/ffi/function.h>
+#include <tvm/ffi/optional.h>
+#include <tvm/ffi/string.h>
+
+#include "tegula/context.h"
+#include "tegula/error.h"
+#include "tegula/tensor.h"
+
+namespace tegula::bindings {
+
+namespace ffi = tvm::ffi;
+
+/// One call from Python. Tensors arrive untyped, so that a wrong one is refused by its name.
+class Call {
+ public:
+  /// `kernel` is None, or the name of the kernel to force.
+  Call(std::string_view operation, ffi::Optional<ffi::String> kernel)
+      : operation_(operation), kernel_(kernel.value_or(ffi::String())) {}
+
+  [[nodiscard]] Tensor tensor(std::string_view name, ffi::AnyView value) const;
+  [[nodiscard]] std::optional<Tensor> optional(std::string_view name, ffi::AnyView value) const;
+  [[nodiscard]] std::string_view kernel() const { return {kernel_.data(), kernel_.size()}; }
+
+  /// The framework's current stream on `device`, and `workspace_bytes` from its allocator that live as long as this.
+  Context context(Device device, size_t workspace_bytes = 0);
+
+ private:
+  std::string_view operation_;
+  ffi::String kernel_;
+  std::optional<ffi::Tensor> workspace_;
+};
+
+/// Wraps a function so that a refused argument reaches Python as ValueError. Other errors are RuntimeError.
+template <class Result, class... Arguments>
+auto with_python_errors(Result (*function)(Arguments...)) {
+  return [function](Arguments... arguments) -> Result {
+    try {
+      return function(arguments...);
+    } catch (const InvalidArgument& error) {
+      throw ffi::Error("ValueError", error.what(), "");
+    } catch (const std::runtime_error& error) {
+      throw ffi::Error("RuntimeError", error.what(), "");
+    }
+  };
+}
+
+}  // namespace tegula::bindings
+
+/// Makes `function` callable from Python under its own name.
+#define TEGULA_EXPORT(function) \
+  TVM_FFI_DLL_EXPORT_TYPED_FUNC(function, ::tegula::bindings::with_python_errors(function))

@@ -1,0 +1,116 @@
+#include "runtime/check.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <utility>
+
+namespace tegula {
+namespace {
+
+// The half-open range of bytes that holds every element of a tensor that is not empty.
+std::pair<intptr_t, intptr_t> address_range(const Tensor& tensor) {
+  const int size = size_of(tensor.dtype);
+  auto begin = reinterpret_cast<intptr_t>(tensor.data);
+  intptr_t end = begin + size;
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    const int64_t reach = (tensor.shape[axis] - 1) * tensor.strides[axis] * size;
+    (reach < 0 ? begin : end) += reach;
+  }
+  return {begin, end};
+}
+
+// True unless each axis steps over everything that the axes with smaller strides span.
+bool may_overlap_itself(const Tensor& tensor) {
+  if (tensor.is_contiguous()) return false;
+  std::array<std::pair<int64_t, int64_t>, Tensor::max_rank> axes;
+  for (int axis = 0; axis < tensor.rank; ++axis) axes[axis] = {std::abs(tensor.strides[axis]), tensor.shape[axis]};
+  const auto used = std::span(axes).first(tensor.rank);
+  std::ranges::sort(used);
+  int64_t span = 1;
+  for (const auto& [stride, size] : used) {
+    if (size > 1 && stride < span) return true;
+    span += (size - 1) * stride;
+  }
+  return false;
+}
+
+template <class Items, class Print>
+std::string join(const Items& items, std::string_view separator, Print print) {
+  std::ostringstream out;
+  std::string_view before;
+  for (const auto& item : items) print(out << std::exchange(before, separator), item);
+  return out.str();
+}
+
+constexpr auto print_plain = [](std::ostream& out, const auto& item) { out << item; };
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& out, List list) {
+  return out << '[' << join(list.values, ", ", print_plain) << ']';
+}
+
+bool overlap(const Tensor& a, const Tensor& b) {
+  if (a.elements() == 0 || b.elements() == 0) return false;
+  const auto [a_begin, a_end] = address_range(a);
+  const auto [b_begin, b_end] = address_range(b);
+  return a_begin < b_end && b_begin < a_end;
+}
+
+Argument& Argument::dtype(std::initializer_list<DType> allowed) {
+  if (std::ranges::find(allowed, tensor_.dtype) == allowed.end()) {
+    refuse("must have dtype ", join(allowed, " or ", print_plain), ", found ", tensor_.dtype);
+  }
+  return *this;
+}
+
+Argument& Argument::shape(std::initializer_list<Axis> axes) {
+  const auto fits = [](Axis axis, int64_t size) { return axis.size < 0 || axis.size == size; };
+  if (!std::ranges::equal(axes, shape_of(tensor_).values, fits)) {
+    const auto print = [](std::ostream& out, Axis axis) {
+      out << axis.name;
+      if (axis.size >= 0) out << '=' << axis.size;
+    };
+    refuse("must have shape [", join(axes, ", ", print), "], found ", shape_of(tensor_));
+  }
+  return *this;
+}
+
+Argument& Argument::contiguous() {
+  if (!tensor_.is_contiguous()) {
+    refuse("must be contiguous, found strides ", strides_of(tensor_), " for shape ", shape_of(tensor_));
+  }
+  return *this;
+}
+
+Argument& Argument::contiguous_last_axis() {
+  const int last = tensor_.rank - 1;
+  if (last >= 0 && tensor_.shape[last] > 1 && tensor_.strides[last] != 1 && tensor_.elements() > 0) {
+    refuse("must have stride 1 on its last axis, found strides ", strides_of(tensor_));
+  }
+  return *this;
+}
+
+Argument& Argument::writable() {
+  if (may_overlap_itself(tensor_)) {
+    refuse("is written, so its elements must not share memory; found strides ", strides_of(tensor_), " for shape ",
+           shape_of(tensor_));
+  }
+  return *this;
+}
+
+Argument& Argument::apart_from(std::string_view other_name, const Tensor& other) {
+  if (overlap(tensor_, other)) refuse("must not overlap ", other_name, ", found that they share memory");
+  return *this;
+}
+
+Argument Checker::operator()(std::string_view name, const Tensor& tensor) const {
+  Argument argument(operation_, name, tensor);
+  if (tensor.device != device_) {
+    argument.refuse("must be on ", device_, " like ", leader_name_, ", found ", tensor.device);
+  }
+  if (tensor.data == nullptr && tensor.elements() > 0) argument.refuse("must point to memory, found a null pointer");
+  return argument;
+}
+
+}  // namespace tegula

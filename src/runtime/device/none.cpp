@@ -1,0 +1,20 @@
+// Devices of a build without GPU kernels.
+#include "runtime/check.h"
+#include "runtime/device.h"
+
+namespace tegula {
+
+DeviceInfo device_info(Device device) {
+  if (device.kind == DeviceKind::gpu) {
+    refuse("tegula", "this build takes CPU tensors only, found one on ", device, "; reinstall with nvcc on PATH");
+  }
+  return {};
+}
+
+std::string_view gpu_build() { return {}; }
+
+int DeviceScope::exchange_current(Device /*device*/) { return -1; }
+
+void DeviceScope::restore_current(int /*index*/) noexcept {}
+
+}  // namespace tegula
