@@ -1,0 +1,98 @@
+// Loads, stores, atomics and cp.async. A value of 1, 2, 4, 8 or 16 bytes moves in one aligned access.
+#pragma once
+
+#include <bit>
+#include <type_traits>
+
+#include <cuda/atomic>
+
+#include "tegula/tile/arch/types.h"
+
+namespace tegula::tile {
+namespace arch {
+
+// The built-in type that makes the compiler move a T in one instruction.
+template <class T>
+using Word =
+    std::conditional_t<sizeof(T) == 16, uint4,
+                       std::conditional_t<sizeof(T) == 8, uint2,
+                                          std::conditional_t<sizeof(T) == 4, uint32_t,
+                                                             std::conditional_t<sizeof(T) == 2, uint16_t, uint8_t>>>>;
+
+template <class T>
+TEGULA_DEVICE T* pointer(Shared address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address.address));
+}
+
+}  // namespace arch
+
+/// The start of the block's shared memory, aligned to 1024 bytes.
+TEGULA_DEVICE Shared shared_memory() {
+  extern __shared__ __align__(1024) uint8_t dynamic_shared[];
+  return {static_cast<uint32_t>(__cvta_generic_to_shared(dynamic_shared))};
+}
+
+template <class T>
+TEGULA_DEVICE T load_shared(Shared address) {
+  const arch::Word<T> word = *arch::pointer<arch::Word<T>>(address);
+  return std::bit_cast<T>(word);
+}
+
+template <class T>
+TEGULA_DEVICE void store_shared(Shared address, T value) {
+  *arch::pointer<arch::Word<T>>(address) = std::bit_cast<arch::Word<T>>(value);
+}
+
+template <class T>
+TEGULA_DEVICE T load_global(const T* address, Reuse reuse = Reuse::normal) {
+  const auto* source = reinterpret_cast<const arch::Word<T>*>(address);
+  const arch::Word<T> word = reuse == Reuse::none ? __ldcs(source) : *source;
+  return std::bit_cast<T>(word);
+}
+
+template <class T>
+TEGULA_DEVICE void store_global(T* address, T value, Reuse reuse = Reuse::normal) {
+  auto* target = reinterpret_cast<arch::Word<T>*>(address);
+  if (reuse == Reuse::none) {
+    __stcs(target, std::bit_cast<arch::Word<T>>(value));
+  } else {
+    *target = std::bit_cast<arch::Word<T>>(value);
+  }
+}
+
+/// Asks for the line that holds `address` to be brought into L2.
+TEGULA_DEVICE void prefetch_global(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+/// An integer in global memory that blocks share: load, store, exchange, fetch_add, fetch_max, compare_exchange_strong.
+template <class T>
+using Atomic = cuda::atomic_ref<T, cuda::thread_scope_device>;
+using cuda::std::memory_order_acq_rel;
+using cuda::std::memory_order_acquire;
+using cuda::std::memory_order_relaxed;
+using cuda::std::memory_order_release;
+
+/// Starts a copy of `Bytes` bytes. Only the first `valid_bytes` are read; the rest become zeros.
+template <int Bytes>
+TEGULA_DEVICE void copy_async(Shared target, const void* source, int valid_bytes = Bytes) {
+  static_assert(Bytes == 4 || Bytes == 8 || Bytes == 16, "an asynchronous copy moves 4, 8 or 16 bytes a lane");
+  if constexpr (Bytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target.address), "l"(source),
+                 "r"(valid_bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;" ::"r"(target.address), "l"(source),
+                 "r"(valid_bytes), "n"(Bytes)
+                 : "memory");
+  }
+}
+
+/// Closes a group of this thread's `copy_async` calls.
+TEGULA_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits until at most `Pending` of this thread's groups are unfinished.
+template <int Pending = 0>
+TEGULA_DEVICE void wait_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+}  // namespace tegula::tile

@@ -1,0 +1,57 @@
+// Hopper's ways to wait: mbarriers, the proxy fence, and the order between grids.
+#pragma once
+
+#include <cuda/ptx>
+
+#include "tegula/tile/arch/sm80/memory.h"
+
+namespace tegula::tile {
+namespace arch {
+
+TEGULA_DEVICE void barrier_init(Shared barrier, int arrivals) {
+  cuda::ptx::mbarrier_init(pointer<uint64_t>(barrier), static_cast<uint32_t>(arrivals));
+}
+
+TEGULA_DEVICE void barrier_arrive(Shared barrier) { cuda::ptx::mbarrier_arrive(pointer<uint64_t>(barrier)); }
+
+/// The phase also waits for `bytes` more from TMA. This is not an arrival.
+TEGULA_DEVICE void barrier_expect(Shared barrier, int bytes) {
+  asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(barrier.address), "r"(bytes) : "memory");
+}
+
+TEGULA_DEVICE void barrier_arrive_expect(Shared barrier, int bytes) {
+  cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta, cuda::ptx::space_shared,
+                                       pointer<uint64_t>(barrier), static_cast<uint32_t>(bytes));
+}
+
+/// One of the barrier's counted arrivals, made when this thread's `copy_async` calls so far have landed.
+TEGULA_DEVICE void barrier_arrive_after_copies(Shared barrier) {
+  cuda::ptx::cp_async_mbarrier_arrive_noinc(pointer<uint64_t>(barrier));
+}
+
+/// Waits until the phase of this parity is over. Parity 1 passes at once on a new barrier.
+TEGULA_DEVICE void barrier_wait(Shared barrier, int parity) {
+  while (!cuda::ptx::mbarrier_try_wait_parity(pointer<uint64_t>(barrier), static_cast<uint32_t>(parity))) {
+  }
+}
+
+}  // namespace arch
+
+/// Orders this thread's ordinary accesses to shared memory before later ones by TMA and wgmma. A writer calls it
+/// before the barrier that hands the data over.
+TEGULA_DEVICE void fence_shared_for_async() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
+
+/// True in one lane of the warp. Every lane calls it.
+TEGULA_DEVICE bool elect_lane() {
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected != 0;
+}
+
+/// With `Launch::overlap_previous`: returns when the grid before this one has finished and its writes are visible.
+TEGULA_DEVICE void wait_for_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+/// Lets a next grid that overlaps this one take multiprocessors as they come free.
+TEGULA_DEVICE void allow_next_grid() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+}  // namespace tegula::tile

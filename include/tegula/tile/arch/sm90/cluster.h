@@ -1,0 +1,55 @@
+// Clusters of blocks that reach each other's shared memory. A block must not end while others still use its memory.
+#pragma once
+
+#include <cuda/ptx>
+
+#include "tegula/tile/arch/sm80/memory.h"
+
+namespace tegula::tile {
+namespace arch {
+
+template <class T>
+TEGULA_DEVICE T* pointer(ClusterShared address) {
+  T* generic;
+  asm("cvta.shared::cluster.u64 %0, %1;" : "=l"(generic) : "l"(uint64_t{address.address}));
+  return generic;
+}
+
+TEGULA_DEVICE void barrier_arrive(ClusterShared barrier) {
+  asm volatile("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];" ::"r"(barrier.address) : "memory");
+}
+
+/// `barrier_wait`, which also makes visible what other blocks wrote before they arrived.
+TEGULA_DEVICE void barrier_wait_cluster(Shared barrier, int parity) {
+  while (!cuda::ptx::mbarrier_try_wait_parity(cuda::ptx::sem_acquire, cuda::ptx::scope_cluster,
+                                              pointer<uint64_t>(barrier), static_cast<uint32_t>(parity))) {
+  }
+}
+
+}  // namespace arch
+
+TEGULA_DEVICE int cluster_rank() { return static_cast<int>(cuda::ptx::get_sreg_cluster_ctarank()); }
+
+/// The two halves of a barrier among all threads of the cluster.
+TEGULA_DEVICE void arrive_cluster() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
+TEGULA_DEVICE void wait_cluster() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
+
+/// The same place in the block of rank `rank`.
+TEGULA_DEVICE ClusterShared in_block(Shared address, int rank) {
+  uint32_t mapped;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address.address), "r"(rank));
+  return {mapped};
+}
+
+template <class T>
+TEGULA_DEVICE T load_shared(ClusterShared address) {
+  const arch::Word<T> word = *arch::pointer<arch::Word<T>>(address);
+  return std::bit_cast<T>(word);
+}
+
+template <class T>
+TEGULA_DEVICE void store_shared(ClusterShared address, T value) {
+  *arch::pointer<arch::Word<T>>(address) = std::bit_cast<arch::Word<T>>(value);
+}
+
+}  // namespace tegula::tile

@@ -1,0 +1,18 @@
+// Picks the target. Each one defines the same functions, with one instruction or launch behind each.
+#pragma once
+
+// IWYU pragma: begin_exports
+#ifdef __CUDACC__
+#include "tegula/tile/arch/cuda/launch.h"
+#include "tegula/tile/arch/cuda/tensor_map.h"
+#include "tegula/tile/arch/sm80/matrix.h"
+#include "tegula/tile/arch/sm80/memory.h"
+#include "tegula/tile/arch/sm80/thread.h"
+#include "tegula/tile/arch/sm90/barrier.h"
+#include "tegula/tile/arch/sm90/cluster.h"
+#include "tegula/tile/arch/sm90/tma.h"
+#include "tegula/tile/arch/sm90/wgmma.h"
+#else
+#error "the tile layer needs nvcc"
+#endif
+// IWYU pragma: end_exports

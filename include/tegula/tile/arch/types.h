@@ -1,0 +1,81 @@
+// The vocabulary that every target shares.
+#pragma once
+
+#include <cstdint>
+
+#include "tegula/math/qualifiers.h"
+
+namespace tegula::tile {
+
+/// A byte address in the block's shared memory.
+struct Shared {
+  uint32_t address;
+
+  TEGULA_HOST_DEVICE constexpr Shared operator+(int bytes) const { return {address + bytes}; }
+};
+
+/// A byte address in the shared memory of any block of the cluster.
+struct ClusterShared {
+  uint32_t address;
+
+  TEGULA_HOST_DEVICE constexpr ClusterShared operator+(int bytes) const { return {address + bytes}; }
+};
+
+/// Values that move in one memory access, of at most 16 bytes.
+template <class T, int Count>
+struct alignas(sizeof(T) * Count) Vector {
+  T values[Count];
+
+  TEGULA_HOST_DEVICE constexpr T& operator[](int index) { return values[index]; }
+  TEGULA_HOST_DEVICE constexpr const T& operator[](int index) const { return values[index]; }
+};
+
+/// What the L2 cache should expect of data after an access.
+enum class Reuse : uint8_t { normal, none };
+
+/// A one-dimensional grid. The threads of a block are the kernel type's `threads`.
+struct Launch {
+  int64_t blocks = 1;
+  int shared_bytes = 0;
+  int cluster = 1;  ///< Blocks in a cluster; divides `blocks`.
+  void* stream = nullptr;
+
+  /// Lets the grid start while the one before it drains. The kernel must then call `wait_for_previous_grid` before it
+  /// touches global memory.
+  bool overlap_previous = false;
+};
+
+/// A tensor and the box that one TMA instruction moves. Axis 0 is the contiguous one.
+struct TensorMapSpec {
+  static constexpr int max_rank = 5;
+
+  const void* data;
+  int element_bytes;
+  int rank;
+  int64_t sizes[max_rank];
+  int64_t stride_bytes[max_rank];  ///< Entry 0 is unused.
+  int box[max_rank];
+  int swizzle_bytes;  ///< 16 (no swizzle), 32, 64 or 128.
+};
+
+/// How wgmma finds an operand in shared memory; the fields of the PTX matrix descriptor.
+struct MatrixDescriptor {
+  uint64_t bits;
+
+  TEGULA_HOST_DEVICE constexpr MatrixDescriptor(Shared start, int leading_bytes, int stride_bytes, int swizzle_bytes)
+      : bits((start.address & 0x3ffff) >> 4 | uint64_t(leading_bytes >> 4) << 16 | uint64_t(stride_bytes >> 4) << 32 |
+             uint64_t(swizzle_bytes == 128  ? 1
+                      : swizzle_bytes == 64 ? 2
+                      : swizzle_bytes == 32 ? 3
+                                            : 0)
+                 << 62) {}
+
+  /// The start is in the low word, so a step through a tile costs one 32-bit addition.
+  TEGULA_HOST_DEVICE constexpr MatrixDescriptor operator+(int bytes) const {
+    MatrixDescriptor moved = *this;
+    moved.bits = (bits & 0xffffffff00000000) | (static_cast<uint32_t>(bits) + (bytes >> 4));
+    return moved;
+  }
+};
+
+}  // namespace tegula::tile

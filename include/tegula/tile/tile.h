@@ -1,0 +1,13 @@
+// The whole tile layer.
+#pragma once
+
+// IWYU pragma: begin_exports
+#include "tegula/tile/barrier.h"
+#include "tegula/tile/copy.h"
+#include "tegula/tile/fragments.h"
+#include "tegula/tile/mma.h"
+#include "tegula/tile/registers.h"
+#include "tegula/tile/shared.h"
+#include "tegula/tile/tma.h"
+#include "tegula/tile/warp.h"
+// IWYU pragma: end_exports

@@ -1,0 +1,6 @@
+if(TEGULA_CUDA)
+  file(GLOB tile_tests CONFIGURE_DEPENDS *_test.cu)
+  add_executable(tile_tests ${tile_tests})
+  target_link_libraries(tile_tests PRIVATE tegula_cuda_options GTest::gtest_main)
+  add_test(NAME tile COMMAND tile_tests)
+endif()

@@ -1,0 +1,118 @@
+// Small matrix products, which prove the swizzles, descriptors and lane maps against plain arithmetic.
+#include <random>
+#include <vector>
+
+#include <gtest/gtest.h>
+
+#include "tegula/tile/tile.h"
+
+namespace tegula::tile {
+namespace {
+
+enum class Path : uint8_t { shared, registers, warp };
+
+// out = a x b for 64 x K by K x N. A flipped factor is stored transposed. TMA loads a, and copy_async loads b.
+template <class T, int N, int K, int Swizzle, bool FlipA, bool FlipB, Path How>
+struct Product {
+  using Element = T;
+  using A = SharedTile<T, FlipA ? K : 64, FlipA ? 64 : K, Swizzle>;
+  using B = SharedTile<T, FlipB ? N : K, FlipB ? K : N, Swizzle>;
+  static constexpr int threads = warpgroup_size;
+  static constexpr int n = N, k = K;
+  static constexpr bool flip_a = FlipA, flip_b = FlipB;
+
+  TmaView<A, 2> a;
+  const T* b;
+  float* out;
+
+  template <bool Flip, class Tile>
+  TEGULA_DEVICE static auto flipped(Tile tile) {
+    if constexpr (Flip) {
+      return transposed(tile);
+    } else {
+      return tile;
+    }
+  }
+
+  TEGULA_DEVICE void operator()() const {
+    const A left{shared_memory()};
+    const B right{left.base + A::bytes};
+    const Barrier loaded{right.base + B::bytes};
+    if (thread_index() == 0) {
+      loaded.init(1);
+      fence_shared_for_async();
+      loaded.arrive_and_expect(A::bytes);
+      tma_load(left, a, {0, 0}, loaded);
+    }
+    load_async<threads>(right, Window<const T>{b, B::columns, B::rows, B::columns}, thread_index());
+    commit_copies();
+    wait_copies();
+    fence_shared_for_async();
+    sync_block();
+    loaded.wait(0);
+
+    Accumulator<64, N, warpgroup_warps> sums;
+    Operand<T, 64, K, warpgroup_warps> held;
+    load(held, flipped<FlipA>(left));
+    if constexpr (How == Path::warp) {
+      Operand<T, N, K> other;
+      load(other, flipped<!FlipB>(right));
+      fill(sums, 0);
+      mma(sums, held, other);
+    } else {
+      if constexpr (How == Path::shared) start_product(sums, flipped<FlipA>(left), flipped<FlipB>(right), false);
+      if constexpr (How == Path::registers) start_product(sums, held, flipped<FlipB>(right), false);
+      commit_products();
+      wait_products(sums);
+    }
+    for_each(sums, [&](int row, int column, float value) { out[row * N + column] = value; });
+  }
+};
+
+template <class Kernel>
+class ProductTest : public testing::Test {};
+
+using Products = testing::Types<
+    Product<bf16, 128, 128, 128, false, true, Path::shared>, Product<bf16, 128, 128, 128, true, false, Path::shared>,
+    Product<bf16, 256, 64, 128, false, false, Path::registers>, Product<f16, 24, 128, 128, true, true, Path::registers>,
+    Product<f16, 64, 64, 64, false, true, Path::shared>, Product<f16, 96, 64, 64, true, false, Path::shared>,
+    Product<bf16, 8, 64, 32, false, true, Path::shared>, Product<bf16, 48, 64, 32, true, false, Path::shared>,
+    Product<bf16, 16, 64, 16, false, true, Path::shared>, Product<bf16, 24, 64, 16, true, false, Path::shared>,
+    Product<bf16, 32, 64, 64, false, false, Path::warp>, Product<f16, 32, 64, 128, true, true, Path::warp>>;
+TYPED_TEST_SUITE(ProductTest, Products);
+
+TYPED_TEST(ProductTest, EqualsPlainArithmetic) {
+  using Kernel = TypeParam;
+  using T = typename Kernel::Element;
+  using A = typename Kernel::A;
+  constexpr int n = Kernel::n, k = Kernel::k;
+  int devices = 0;
+  if (cudaGetDeviceCount(&devices) != cudaSuccess || devices == 0) GTEST_SKIP() << "no GPU";
+
+  T* a = nullptr;
+  T* b = nullptr;
+  float* out = nullptr;
+  cudaMallocHost(&a, 64 * k * sizeof(T));
+  cudaMallocHost(&b, n * k * sizeof(T));
+  cudaMallocHost(&out, 64 * n * sizeof(float));
+  std::mt19937 random(1);
+  for (int i = 0; i < 64 * k; ++i) a[i] = from_float<T>(static_cast<float>(random() % 17) - 8);
+  for (int i = 0; i < n * k; ++i) b[i] = from_float<T>(static_cast<float>(random() % 17) - 8);
+
+  launch(Kernel{{{a, {A::rows, A::columns}, {A::columns, 1}}, 0}, b, out},
+         {.shared_bytes = A::bytes + Kernel::B::bytes + Barrier::bytes});
+  ASSERT_EQ(cudaDeviceSynchronize(), cudaSuccess);
+  for (int row = 0; row < 64; ++row) {
+    for (int column = 0; column < n; ++column) {
+      double sum = 0;
+      for (int i = 0; i < k; ++i) {
+        sum += to_float(a[Kernel::flip_a ? i * 64 + row : row * k + i]) *
+               to_float(b[Kernel::flip_b ? column * k + i : i * n + column]);
+      }
+      ASSERT_EQ(out[row * n + column], sum) << row << ", " << column;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tegula::tile
