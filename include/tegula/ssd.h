@@ -24,6 +24,7 @@ struct StatePool {
   std::optional<Tensor> slots = {};
 };
 
+/// For packed tokens, the batch axis may be left off all the tensors that have one. `out` must overlap no other tensor.
 struct SsdScan {
   Tensor x;                            ///< [batch, length, heads, head_dim]: float32, float16 or bfloat16.
   Tensor dt;                           ///< [batch, length, heads], in any of those types, as are A, D and dt_bias.

@@ -1,0 +1,1 @@
+"""Plain float64 definitions of the operations, to test against."""

@@ -1,0 +1,110 @@
+"""The Mamba-2 recurrence in float64, one token at a time. It shares nothing with the kernels."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import groupby, pairwise
+
+import torch
+from torch import Tensor
+
+
+def _step_sizes(dt: Tensor, dt_bias: Tensor | None, dt_softplus: bool) -> Tensor:
+    steps = dt.double() if dt_bias is None else dt.double() + dt_bias.double()
+    return torch.logaddexp(steps, torch.zeros_like(steps)) if dt_softplus else steps
+
+
+def _skip_and_gate(y: Tensor, x: Tensor, D: Tensor | None, z: Tensor | None) -> Tensor:
+    if D is not None:
+        y = y + (D if D.dim() > 1 else D[:, None]).double() * x.double()
+    return y if z is None else y * z.double() * torch.sigmoid(z.double())
+
+
+def _slot(states: Tensor | None, slots: Tensor | None, entry: int | None, pad_slot: int) -> Tensor | None:
+    """The state that an entry names, as a view of its pool."""
+    if states is None or entry is None or not 0 <= entry < len(states if slots is None else slots):
+        return None
+    if slots is None:
+        return states[entry]
+    slot = int(slots[entry])
+    return states[slot] if 0 <= slot < len(states) and slot != pad_slot else None
+
+
+def _sequences(row: int, length: int, cu_seqlens: Tensor | None, labels: Tensor | None) -> Iterator[tuple[range, int]]:
+    """The tokens and the number of each sequence of a row."""
+    if cu_seqlens is not None:
+        for number, (begin, end) in enumerate(pairwise([0, *cu_seqlens.tolist(), length]), start=-1):
+            yield range(begin, end), number
+    elif labels is not None:
+        end = 0
+        for label, run in groupby(labels.tolist()):
+            begin, end = end, end + len(list(run))
+            yield range(begin, end), label
+    else:
+        yield range(length), row
+
+
+@torch.no_grad()
+def ssd_scan(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    *,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: Sequence[float] = (0.0, math.inf),
+    cu_seqlens: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    initial_slots: Tensor | None = None,
+    final_states: Tensor | None = None,
+    final_slots: Tensor | None = None,
+    save_positions: Tensor | None = None,
+    saved_states: Tensor | None = None,
+    saved_slots: Tensor | None = None,
+    pad_slot: int = -1,
+) -> Tensor:
+    """What `tegula.ssd_scan` computes. The output is float64; the states that it writes may be float64 too."""
+    length, heads, head_dim = x.shape[-3:]
+    groups, size = B.shape[-2:]
+    batch = math.prod(x.shape[:-3])
+    steps = _step_sizes(dt, dt_bias, dt_softplus).clamp(*dt_limit)
+
+    # A group's heads and channels are the rows of one matrix.
+    decays = torch.exp(steps * A.double()).reshape(batch, length, heads, 1, 1)
+    inputs = (steps[..., None] * x.double()).reshape(batch, length, groups, heads // groups * head_dim, 1)
+    B_rows = B.double().reshape(batch, length, groups, 1, size)
+    C_columns = C.double().reshape(batch, length, groups, size, 1)
+    y = torch.empty(inputs.shape, dtype=torch.float64, device=x.device)
+    state = y.new_empty(heads, head_dim, size)
+    grouped = state.view(groups, heads // groups * head_dim, size)
+
+    saves: dict[int, list[Tensor]] = {}
+    for entry, position in enumerate([] if save_positions is None else save_positions.tolist()):
+        if (target := _slot(saved_states, saved_slots, entry, pad_slot)) is not None:
+            saves.setdefault(position, []).append(target)
+
+    for row in range(batch):
+        labels = None if seq_idx is None or length == 0 else seq_idx.reshape(batch, length)[row]
+        for tokens, number in _sequences(row, length, cu_seqlens, labels):
+            first: int | None = number
+            last: int | None = number
+            if seq_idx is not None and initial_slots is None:
+                first = row if tokens.start == 0 else None
+            if seq_idx is not None and final_slots is None:
+                last = row if tokens.stop == length else None
+
+            source = _slot(initial_states, initial_slots, first, pad_slot)
+            state[:] = 0 if source is None else source
+            for token in tokens:
+                state *= decays[row, token]
+                grouped.addcmul_(inputs[row, token], B_rows[row, token])
+                torch.bmm(grouped, C_columns[row, token], out=y[row, token])
+                for target in saves.get(row * length + token, ()):
+                    target.copy_(state)
+            if (target := _slot(final_states, final_slots, last, pad_slot)) is not None:
+                target.copy_(state)
+    return _skip_and_gate(y.view(x.shape), x, D, z)

@@ -1,0 +1,76 @@
+"""The Mamba-2 scan."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tegula import _library
+from tegula._autograd import forward_only
+
+
+def ssd_scan(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    *,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: Sequence[float] = (0.0, math.inf),
+    cu_seqlens: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    initial_slots: Tensor | None = None,
+    final_states: Tensor | None = None,
+    final_slots: Tensor | None = None,
+    save_positions: Tensor | None = None,
+    saved_states: Tensor | None = None,
+    saved_slots: Tensor | None = None,
+    pad_slot: int = -1,
+    out: Tensor | None = None,
+    kernel: str | None = None,
+) -> Tensor:
+    """Run the Mamba-2 recurrence over whole sequences, and return its output, shaped like `x`.
+
+    For each head, with a state S of [head_dim, state]:
+
+        d = clamp(softplus(dt + dt_bias), *dt_limit)
+        S = exp(d * A) * S + d * outer(x, B)
+        out = (S @ C + D * x) * silu(z)
+
+    Args:
+        x, z: [batch, length, heads, head_dim] in float32, float16 or bfloat16, with any strides. For packed tokens,
+            leave the batch axis off x, z, dt, B, C, seq_idx and out.
+        dt: [batch, length, heads]. It, A, D, dt_bias and the states may each have any of the three types.
+        A, dt_bias: [heads]. A is negative.
+        B, C: [batch, length, groups, state] in x's type. Head h uses group h // (heads // groups).
+        D: [heads] or [heads, head_dim].
+        cu_seqlens: [sequences + 1] ascending starts that cut a batch of one row into sequences.
+        seq_idx: [batch, length]. A sequence starts wherever the value changes.
+        initial_states, final_states: [sequences, heads, head_dim, state], read and written. They may be one tensor.
+            With `seq_idx` and no slots there is one for each row, for its start or end.
+        initial_slots, final_slots: [sequences]. With these, the states are a pool of any size, and each sequence uses
+            the slot given here. With `seq_idx`, its values are the places to look up.
+        save_positions: [saves] ascending tokens, counted as row * length + token. Negative ones are skipped.
+        saved_states, saved_slots: Where the state after each of those tokens goes.
+        pad_slot: This slot, like any outside its pool, reads as zeros and is never written.
+        out: Where to write the output. It must not overlap an input.
+        kernel: Forces a kernel of `tegula.kernels()`.
+    """
+
+    def compute() -> Tensor:
+        result = torch.empty_like(x, memory_format=torch.contiguous_format) if out is None else out
+        dt_min, dt_max = dt_limit
+        _library.native.run_ssd_scan(
+            x, dt, A, B, C, result, D, z, dt_bias, dt_softplus, dt_min, dt_max, cu_seqlens, seq_idx,
+            initial_states, initial_slots, final_states, final_slots, save_positions, saved_states, saved_slots,
+            pad_slot, kernel,
+        )  # fmt: skip
+        return result
+
+    return forward_only("ssd_scan", compute, x, dt, A, B, C, D, z, dt_bias, initial_states)

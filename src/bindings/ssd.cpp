@@ -1,0 +1,50 @@
+#include "tegula/ssd.h"
+
+#include "bindings/call.h"
+
+namespace tegula::bindings {
+namespace {
+
+using ffi::AnyView;
+
+std::optional<StatePool> pool(const Call& call, std::string_view name, AnyView states, std::string_view slots_name,
+                              AnyView slots) {
+  if (states == nullptr && slots == nullptr) return std::nullopt;
+  return StatePool{call.tensor(name, states), call.optional(slots_name, slots)};
+}
+
+void run_ssd_scan(AnyView x, AnyView dt, AnyView A, AnyView B, AnyView C, AnyView out, AnyView D, AnyView z,
+                  AnyView dt_bias, bool dt_softplus, double dt_min, double dt_max, AnyView cu_seqlens, AnyView seq_idx,
+                  AnyView initial_states, AnyView initial_slots, AnyView final_states, AnyView final_slots,
+                  AnyView save_positions, AnyView saved_states, AnyView saved_slots, int64_t pad_slot,
+                  ffi::Optional<ffi::String> kernel) {
+  Call call("ssd_scan", std::move(kernel));
+  const SsdScan scan{
+      .x = call.tensor("x", x),
+      .dt = call.tensor("dt", dt),
+      .A = call.tensor("A", A),
+      .B = call.tensor("B", B),
+      .C = call.tensor("C", C),
+      .out = call.tensor("out", out),
+      .D = call.optional("D", D),
+      .z = call.optional("z", z),
+      .dt_bias = call.optional("dt_bias", dt_bias),
+      .dt_softplus = dt_softplus,
+      .dt_min = static_cast<float>(dt_min),
+      .dt_max = static_cast<float>(dt_max),
+      .cu_seqlens = call.optional("cu_seqlens", cu_seqlens),
+      .seq_idx = call.optional("seq_idx", seq_idx),
+      .initial = pool(call, "initial_states", initial_states, "initial_slots", initial_slots),
+      .final = pool(call, "final_states", final_states, "final_slots", final_slots),
+      .save_positions = call.optional("save_positions", save_positions),
+      .saved = pool(call, "saved_states", saved_states, "saved_slots", saved_slots),
+      .pad_slot = pad_slot,
+  };
+  ssd_scan(scan, call.context(scan.x.device, ssd_scan_workspace(scan, call.kernel())));
+}
+
+}  // namespace
+
+TEGULA_EXPORT(run_ssd_scan);
+
+}  // namespace tegula::bindings
