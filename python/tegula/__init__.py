@@ -1,5 +1,6 @@
 """Kernels for the sequence layers of language models."""
 
+from tegula import compat as compat
 from tegula._info import build_info as build_info
 from tegula._info import kernels as kernels
 

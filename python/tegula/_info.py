@@ -1,6 +1,9 @@
-"""What this build holds."""
+"""What this build holds, and the devices that it runs on."""
 
+import platform
 from typing import NamedTuple
+
+import torch
 
 from tegula import _library
 
@@ -27,3 +30,10 @@ def build_info() -> BuildInfo:
 def kernels() -> list[KernelInfo]:
     """List every kernel, those of one operation in order of preference. Pass a name as `kernel=` to force it."""
     return [KernelInfo(*map(str, row)) for row in _library.native.list_kernels()]
+
+
+def device_name(device: torch.device) -> str:
+    """The model of a GPU; for the CPU, its architecture and the threads in use."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{platform.machine()} CPU, {torch.get_num_threads()} threads"

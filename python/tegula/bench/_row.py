@@ -1,0 +1,66 @@
+"""What a benchmark row is, and where rows come from."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from tegula import compat
+from tegula.bench import operations
+
+Call = Callable[..., object]
+"""One whole public call, with its arguments bound. tegula's own calls also take `kernel=`."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """The least that any implementation must do."""
+
+    read: int
+    """Bytes."""
+    written: int
+    flops: int = 0
+    """Operations in matrix products; a multiply-add counts as two."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """One call to time. A row holds no tensors, so listing rows is free."""
+
+    name: str
+    work: Work
+    inputs: Callable[[], Any]
+    """Makes a new set of random inputs on the device."""
+    prepare: Callable[[Any], Call]
+    """Binds tegula's call to one set. What an engine does once a step for all layers goes here, untimed."""
+    peers: Mapping[str, Callable[[Any], Call]] = field(default_factory=dict)
+    """The same for each peer, by the title of its column."""
+    h100_peer_us: float | None = None
+    """The fastest peer's recorded time on an H100, shown on that device only."""
+
+
+def import_peer(name: str) -> ModuleType | None:
+    """Import another library's module. None if it does not load, or if the name leads to tegula's stand-in."""
+    try:
+        module = importlib.import_module(name)
+    except (ImportError, OSError):
+        return None
+    return None if compat.is_stand_in(module) else module
+
+
+def rows(device: torch.device | str, *patterns: str) -> list[Row]:
+    """List the rows for a device, named `operation/row`; with `patterns`, those whose name contains one of them.
+
+    Patterns may hold the shell's wildcards.
+    """
+    found = [
+        replace(row, name=f"{module.name}/{row.name}")
+        for module in pkgutil.iter_modules(operations.__path__)
+        for row in importlib.import_module(f"{operations.__name__}.{module.name}").rows(torch.device(device))
+    ]
+    return [row for row in found if any(fnmatchcase(row.name, f"*{pattern}*") for pattern in patterns or [""])]

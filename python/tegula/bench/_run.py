@@ -1,0 +1,58 @@
+"""Measures rows."""
+
+import functools
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from tegula._info import device_name
+from tegula.bench._limits import limits
+from tegula.bench._row import Row
+from tegula.bench._timing import input_sets, time_calls
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    us: float | None
+    """None if the call failed."""
+    floor_us: float
+    peers_us: dict[str, float]
+    errors: dict[str, str]
+    """Why a column has no time, by its title."""
+
+
+def measure(row: Row, device: torch.device | str, *, kernel: str | None = None, peers: bool = True) -> Result:
+    """Time one row. A call that is refused, or runs out of memory, is reported in the result."""
+    device = torch.device(device)
+    floor_us = limits(device).floor_us(row.work)
+    contenders = {"tegula": lambda inputs: functools.partial(row.prepare(inputs), kernel=kernel)}
+    times: dict[str, float] = {}
+    errors: dict[str, str] = {}
+    sets = []
+    for title, prepare in {**contenders, **(row.peers if peers else {})}.items():
+        try:
+            sets = sets or [row.inputs() for _ in range(input_sets(device, row.work.read + row.work.written))]
+            times[title] = time_calls([prepare(inputs) for inputs in sets], device)
+        except Exception as error:  # Peers raise all kinds, and one bad cell must not cost the whole table.
+            first_line = str(error).partition("\n")[0]
+            errors[title] = f"{type(error).__name__}: {first_line}"
+    if row.h100_peer_us is not None and "H100" in device_name(device):
+        times["recorded peer"] = row.h100_peer_us
+    return Result(row.name, times.pop("tegula", None), floor_us, times, errors)
+
+
+def run(
+    rows: Iterable[Row], device: torch.device | str, *, kernel: str | None = None, peers: bool = True
+) -> list[Result]:
+    """Time each row, with a line of progress on standard error."""
+    rows = list(rows)
+    results = []
+    for number, row in enumerate(rows, 1):
+        print(f"[{number}/{len(rows)}] {row.name} ... ", end="", file=sys.stderr, flush=True)
+        result = measure(row, device, kernel=kernel, peers=peers)
+        print("failed" if result.us is None else f"{result.us:.1f} us", file=sys.stderr)
+        results.append(result)
+    return results

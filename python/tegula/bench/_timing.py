@@ -1,0 +1,61 @@
+"""The timing method: calls back to back, each on its own inputs so that caches are cold, and a median of passes."""
+
+import functools
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+PASSES = 7
+
+
+def input_sets(device: torch.device, bytes_touched: int) -> int:
+    """How many sets of inputs push each other out of the last-level cache."""
+    total, fewest, most = (400e6, 4, 64) if device.type == "cuda" else (100e6, 1, 32)
+    return max(fewest, min(most, math.ceil(total / max(bytes_touched, 1))))
+
+
+def time_calls(calls: Sequence[Callable[[], object]], device: torch.device | str) -> float:
+    """Run `calls` back to back several times, and return the median pass's microseconds for one call."""
+    device = torch.device(device)
+    passes = _time_graph(calls, device) if device.type == "cuda" else _time_host(calls)
+    return statistics.median(passes) / len(calls)
+
+
+def _time_host(calls: Sequence[Callable[[], object]]) -> list[float]:
+    calls[0]()
+    marks = [time.perf_counter()]
+    for _ in range(PASSES):
+        for call in calls:
+            call()
+        marks.append(time.perf_counter())
+    return [1e6 * (end - start) for start, end in itertools.pairwise(marks)]
+
+
+@functools.cache
+def _capture_stream(index: int) -> torch.cuda.Stream:
+    # One for good, because cuBLAS keeps a workspace for each stream that it has seen.
+    return torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
+
+
+def _time_graph(calls: Sequence[Callable[[], object]], device: torch.device) -> list[float]:
+    with torch.cuda.device(device):
+        stream = _capture_stream(torch.cuda.current_device())
+        torch.cuda.synchronize()  # The inputs were made on another stream.
+        with torch.cuda.stream(stream):
+            calls[0]()  # Loads modules and runs autotuners, which a capture forbids.
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, stream=stream):
+                for call in calls:
+                    call()
+
+            # Each replay is queued while the one before it runs, so no pass includes the host's time to launch it.
+            marks = [torch.cuda.Event(enable_timing=True) for _ in range(PASSES + 1)]  # type: ignore[no-untyped-call]
+            for mark in marks:
+                graph.replay()
+                mark.record()
+            torch.cuda.synchronize()
+    return [1e3 * start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
