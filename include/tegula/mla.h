@@ -1,0 +1,67 @@
+// Multi-head latent attention over a cache. Each cached token is one row for each KV head: the whole row is its key,
+// and the leading `value_width` columns, the latent part, are its value. The rest is the RoPE part.
+//
+// Query head h uses KV head h / (heads / kv_heads). Every last axis has stride 1; other strides are free.
+#pragma once
+
+#include <limits>
+#include <optional>
+#include <span>
+
+#include "tegula/context.h"
+#include "tegula/tensor.h"
+
+namespace tegula {
+
+/// Index tensors are int32 or int64. A request whose length or pages lie outside the table or the pool is refused on
+/// the CPU. On a GPU its output is NaN, and nothing else is harmed.
+struct MlaDecode {
+  Tensor q;                        ///< [batch, queries, heads, width]: bfloat16 or float16.
+  Tensor cache;                    ///< [pages, page_size, kv_heads, width], in q's type.
+  Tensor lengths;                  ///< [batch]: cached tokens, of which the last ones are the queries' own.
+  Tensor out;                      ///< Like q, with `value_width` columns.
+  std::optional<Tensor> lse = {};  ///< Like q without its last axis, in float32: the natural log-sum-exp of scores.
+
+  /// [batch, max_pages]; with `page_starts`, [entries]. Left out, request i has page i alone.
+  std::optional<Tensor> page_table = {};
+  std::optional<Tensor> page_starts = {};  ///< [batch + 1]: where each request's entries begin.
+
+  /// [batch + 1] ascending starts. With it, one axis of tokens replaces [batch, queries] in q, q_rope, out, lse and
+  /// mask. Tokens that belong to no request see no key.
+  std::optional<Tensor> query_starts = {};
+
+  /// The RoPE part as a tensor of its own. Then q, or the cache, holds only the latent part.
+  std::optional<Tensor> q_rope = {};
+  std::optional<Tensor> cache_rope = {};
+
+  /// Of a request's last n keys, where n is its number of queries, query i sees key j if j <= i (when `causal`) and
+  /// if mask[request, i, j] is set (when given). It sees all earlier keys.
+  bool causal = false;
+  std::optional<Tensor> mask = {};  ///< [batch, queries, at least n]: bool or uint8.
+
+  std::optional<Tensor> sinks = {};  ///< [heads] float32: out is multiplied by sigmoid(lse - sink).
+  std::optional<float> scale = {};   ///< Of the scores. Left out, width^-0.5.
+
+  /// A row that sees no key gets zeros, and this as its lse.
+  float empty_lse = -std::numeric_limits<float>::infinity();
+
+  /// Makes the bits of a request's result independent of the other requests.
+  bool batch_invariant = false;
+};
+
+size_t mla_decode_workspace(const MlaDecode& decode, std::string_view kernel = {});
+void mla_decode(const MlaDecode& decode, const Context& context = {});
+
+/// Attention over some of the keys. A row whose lse is infinite, of either sign, is empty, and its `out` is ignored.
+struct PartialAttention {
+  Tensor out;  ///< [batch, queries, heads, width] or [tokens, heads, width]: float32, float16 or bfloat16.
+  Tensor lse;  ///< Like `out` without its last axis, in float32 and natural units.
+};
+
+constexpr int max_merged_parts = 32;
+
+/// Joins attention over disjoint sets of keys. Where every part is empty, `merged` gets zeros and -infinity.
+void merge_attention(std::span<const PartialAttention> parts, const PartialAttention& merged,
+                     const Context& context = {});
+
+}  // namespace tegula

@@ -1,0 +1,129 @@
+"""Multi-head latent attention over a paged cache."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tegula import _library
+from tegula._autograd import forward_only
+
+_decode = _library.native.mla_decode
+
+
+def mla_decode(
+    q: Tensor,
+    cache: Tensor,
+    lengths: Tensor,
+    page_table: Tensor | None = None,
+    *,
+    value_width: int | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    mask: Tensor | None = None,
+    sinks: Tensor | None = None,
+    q_rope: Tensor | None = None,
+    cache_rope: Tensor | None = None,
+    page_starts: Tensor | None = None,
+    query_starts: Tensor | None = None,
+    batch_invariant: bool = False,
+    empty_lse: float = -math.inf,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    workspace: Tensor | None = None,
+    kernel: str | None = None,
+    _measure: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Attend to a latent cache, and return the output and the natural log-sum-exp of the scores.
+
+    A cached token's whole row is its key. The leading `value_width` columns, the latent part, are also its value.
+
+    Args:
+        q: [batch, queries, heads, width], in bfloat16 or float16.
+        cache: [pages, page_size, kv_heads, width].
+        lengths: [batch] cached tokens, the queries' own included.
+        page_table: [batch, max_pages]; with `page_starts`, [entries]. Without it, request i has page i alone.
+        value_width: Needed unless `q_rope`, `cache_rope` or `out` shows it.
+        scale: Of the scores; width ** -0.5 by default.
+        causal: Query i of n sees the keys up to length - n + i.
+        mask: [batch, queries, queries] booleans: which of the last n keys each query sees.
+        sinks: [heads] float32. The output is multiplied by sigmoid(lse - sink).
+        q_rope: The RoPE part of the queries, if `q` holds only the latent part.
+        cache_rope: Likewise for the cache.
+        page_starts: [batch + 1] starts of each request's entries in a flat `page_table`.
+        query_starts: [batch + 1] starts of ragged queries. One axis of tokens then replaces [batch, queries].
+        batch_invariant: Make the bits of a request's result independent of the other requests.
+        empty_lse: The log-sum-exp of a row that sees no key. Its output is zeros.
+        out: Where to write the output, [batch, queries, heads, value_width].
+        lse: Where to write the log-sum-exp, [batch, queries, heads] in float32.
+        workspace: Scratch memory of at least `mla_decode_workspace` bytes. PyTorch allocates it by default.
+        kernel: Forces one of `tegula.kernels()`.
+    """
+    if not isinstance(q, Tensor):
+        raise ValueError(f"mla_decode: q must be a tensor, found {type(q).__name__}")
+    rows = q.shape[:-1]
+    if out is None:
+        out = q.new_empty((*rows, _value_width(value_width, q, cache, q_rope, cache_rope)))
+    elif value_width is not None and out.shape[-1:] != (value_width,):
+        raise ValueError(f"mla_decode: out must have value_width={value_width} columns, found shape {list(out.shape)}")
+    if lse is None:
+        lse = q.new_empty(rows, dtype=torch.float32)
+
+    def compute() -> Any:
+        size = _decode(
+            q, cache, lengths, out, lse, page_table, page_starts, query_starts, q_rope, cache_rope, causal, mask, sinks,
+            scale, empty_lse, batch_invariant, workspace, kernel, _measure,
+        )  # fmt: skip
+        return size if _measure else (out, lse)
+
+    result: tuple[Tensor, Tensor] = forward_only("mla_decode", compute, q, cache, q_rope, cache_rope, sinks)
+    return result
+
+
+def _value_width(given: int | None, q: Tensor, cache: Tensor, q_rope: Tensor | None, cache_rope: Tensor | None) -> int:
+    if given is not None and given > 0:
+        return given
+    if given is None and (q_rope is not None or cache_rope is not None):
+        return (cache if q_rope is None else q).size(-1)
+    raise ValueError(f"mla_decode: value_width must be the positive width of the latent part, found {given}")
+
+
+def mla_decode_workspace(*arguments: Any, **options: Any) -> int:
+    """Return the bytes of workspace that `mla_decode` needs for the same arguments. Only their layouts matter."""
+    with torch.no_grad():
+        size: Any = mla_decode(*arguments, **options, _measure=True)
+    return int(size)
+
+
+def merge_attention(
+    outs: Sequence[Tensor] | Tensor,
+    lses: Sequence[Tensor] | Tensor,
+    *,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Join attention over disjoint sets of keys, and return the output and log-sum-exp over all of them.
+
+    Args:
+        outs: Up to 32 parts, in a sequence or stacked. Each is [batch, queries, heads, width] or
+            [tokens, heads, width].
+        lses: Their natural log-sum-exps, in float32. An infinite one, of either sign, marks an empty row.
+        out: Where to write the output.
+        lse: Where to write the log-sum-exp.
+    """
+    outs, lses = list(outs), list(lses)
+    if not outs or not isinstance(outs[0], Tensor):
+        raise ValueError(f"merge_attention: outs must hold at least one tensor, found {outs[:1]}")
+    first = outs[0]
+    merged = (
+        first.new_empty(first.shape) if out is None else out,
+        first.new_empty(first.shape[:-1], dtype=torch.float32) if lse is None else lse,
+    )
+
+    def compute() -> tuple[Tensor, Tensor]:
+        _library.native.merge_attention(outs, lses, *merged)
+        return merged
+
+    return forward_only("merge_attention", compute, *outs, *lses)

@@ -1,0 +1,150 @@
+// What a decode kernel receives. Shapes and types have been checked. The contents of index tensors have been checked
+// only where they are in CPU memory and a CPU kernel runs, so the accessors here keep every read in bounds.
+#pragma once
+
+#include <algorithm>
+
+#include "tegula/math/softmax.h"
+
+#include "runtime/operation.h"
+#include "runtime/view.h"
+
+namespace tegula::mla {
+
+constexpr int no_page = -1;
+
+/// Where each request's tokens lie in the pool.
+struct Pages {
+  View<2> table;   ///< [request, entry]; with `starts`, the first stride is 0. Without it, request i has page i.
+  View<1> starts;  ///< Of each request's entries.
+  int entries;     ///< In a row of `table`; 1 without a table.
+  int size;        ///< Tokens in a page: at least 1.
+  int count;       ///< Pages in the pool.
+
+  /// The entries that belong to one request.
+  struct Span {
+    int first;
+    int count;
+  };
+
+  [[nodiscard]] TEGULA_HOST_DEVICE Span span(int request) const {
+    if (!starts) return {0, entries};
+    const int64_t first = starts.load_integer(request);
+    const int64_t end = starts.load_integer(request + 1);
+    if (first < 0 || end < first || end > entries) return {0, 0};
+    return {static_cast<int>(first), static_cast<int>(end - first)};
+  }
+
+  /// The page in an entry of the request's span, or `no_page` if that is outside the pool.
+  [[nodiscard]] TEGULA_HOST_DEVICE int page(int request, int entry) const {
+    const int64_t page = table ? table.load_integer(request, entry) : request;
+    return page < 0 || page >= count ? no_page : static_cast<int>(page);
+  }
+};
+
+struct Request {
+  int index;
+  int first_query;  ///< On the query axis of q, out, lse and mask: 0 unless queries are ragged.
+  int queries;
+  int first_entry;  ///< In the page table.
+  int length;       ///< 0 in a broken request.
+  bool broken;      ///< Its length does not fit its pages, or its queries the mask: the result must be NaN.
+};
+
+/// A run of the query axis.
+struct QueryRange {
+  int begin;
+  int end;
+};
+
+/// `batch` may be 0 when queries are ragged, and `rope_width` may be 0. The other sizes are positive.
+struct Problem {
+  static constexpr int max_length = 1 << 30;
+
+  int batch;
+  int queries;  ///< The length of the query axis: for each request, or for all together when they are ragged.
+  int heads;
+  int kv_heads;
+  int value_width;
+  int rope_width;
+
+  /// [request, query, head, column], in one 16-bit type and with a last stride of 1. When queries are ragged, the first
+  /// stride is 0, here and in `lse` and `mask`. A RoPE part has its own view even if the caller's is joined.
+  View<4> q_latent;
+  View<4> q_rope;
+  View<4> out;
+  View<4> latent;  ///< [page, token, KV head, column], as is `rope`.
+  View<4> rope;
+  View<3> lse;   ///< Optional.
+  View<3> mask;  ///< Optional: [request, query, new key], in bytes.
+  View<1> sinks;
+  View<1> lengths;
+  View<1> query_starts;
+  Pages pages;
+
+  int mask_columns;
+  float log2_scale;  ///< Turns a product of query and key into a base-2 score.
+  float empty_lse;
+  bool causal;
+  bool batch_invariant;
+
+  /// Query heads for each KV head.
+  [[nodiscard]] TEGULA_HOST_DEVICE int group() const { return heads / kv_heads; }
+
+  /// Query tokens in the whole call.
+  [[nodiscard]] TEGULA_HOST_DEVICE int tokens() const { return query_starts ? queries : batch * queries; }
+
+  /// For ragged queries, and `index` up to `batch`.
+  [[nodiscard]] TEGULA_HOST_DEVICE int query_start(int index) const {
+    return static_cast<int>(std::clamp<int64_t>(query_starts.load_integer(index), 0, queries));
+  }
+
+  /// The part of the query axis that requests own. The rest is padding, which gets zeros and `empty_lse`.
+  [[nodiscard]] TEGULA_HOST_DEVICE QueryRange owned_queries() const {
+    return query_starts ? QueryRange{query_start(0), query_start(batch)} : QueryRange{0, queries};
+  }
+
+  [[nodiscard]] TEGULA_HOST_DEVICE Request request(int index) const {
+    const int64_t length = lengths.load_integer(index);
+    const Pages::Span span = pages.span(index);
+    const int first = query_starts ? query_start(index) : 0;
+    const int count = query_starts ? std::max(query_start(index + 1) - first, 0) : queries;
+    const bool broken = length < 0 || length > max_length || length > int64_t{span.count} * pages.size ||
+                        (mask && count > mask_columns);
+    return {index, first, count, span.first, broken ? 0 : static_cast<int>(length), broken};
+  }
+
+  /// The page that holds a key below the request's length, or `no_page`. The key is its token `key % pages.size`.
+  [[nodiscard]] TEGULA_HOST_DEVICE int page_of(const Request& request, int key) const {
+    return pages.page(request.index, request.first_entry + key / pages.size);
+  }
+
+  /// Every query of the request sees all keys below this one.
+  [[nodiscard]] TEGULA_HOST_DEVICE int unmasked_keys(const Request& request) const {
+    return std::max(request.length - (mask ? request.queries : causal ? request.queries - 1 : 0), 0);
+  }
+
+  /// A query, counted within its request, sees no key from this one on.
+  [[nodiscard]] TEGULA_HOST_DEVICE int key_limit(const Request& request, int query) const {
+    return causal ? std::max(request.length - request.queries + query + 1, 0) : request.length;
+  }
+
+  [[nodiscard]] TEGULA_HOST_DEVICE bool sees(const Request& request, int query, int key) const {
+    if (key >= key_limit(request, query)) return false;
+    const int new_key = key - (request.length - request.queries);
+    return !mask || new_key < 0 || *mask.at<uint8_t>(request.index, request.first_query + query, new_key) != 0;
+  }
+
+  /// Writes a row's lse, and returns the factor that turns its weighted sum of values into `out`.
+  /// `query` is on the query axis.
+  TEGULA_HOST_DEVICE float finish_row(const Softmax& softmax, int request, int query, int head) const {
+    if (lse) *lse.at<float>(request, query, head) = softmax.log_sum(empty_lse);
+    return softmax.normalizer(sinks ? *sinks.at<float>(head) * log2_e : -infinity);
+  }
+};
+
+extern const Kernel<Problem> decode_sm90;
+extern const Kernel<Problem> decode_gpu;
+extern const Kernel<Problem> decode_cpu;
+
+}  // namespace tegula::mla
