@@ -2,8 +2,34 @@
 file(GLOB runtime_sources CONFIGURE_DEPENDS src/runtime/*.cpp)
 file(GLOB cpu_sources CONFIGURE_DEPENDS src/*/cpu*.cpp)
 
+# The CPU kernels that are written on src/cpu's vectors.
+set(vector_sources src/ssd/cpu.cpp)
+list(TRANSFORM vector_sources PREPEND ${PROJECT_SOURCE_DIR}/)
+list(REMOVE_ITEM cpu_sources ${vector_sources})
+
 add_library(tegula_cpu OBJECT ${runtime_sources} ${cpu_sources})
 target_link_libraries(tegula_cpu PUBLIC tegula_options OpenMP::OpenMP_CXX)
 set_property(SOURCE src/runtime/operation.cpp PROPERTY COMPILE_DEFINITIONS
   TEGULA_VERSION="${PROJECT_VERSION}"
   TEGULA_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+
+# Compiles the vector kernels for one instruction set of src/cpu/level.h.
+#
+# Inline functions outside the level's namespace, such as the standard library's, get a copy in every object that does
+# not inline them, and the linker keeps the first. These archives come after all objects, and narrowest first, so no
+# code is ever given a copy with wider instructions than its own.
+function(tegula_add_cpu_level level)
+  add_library(tegula_cpu_${level} STATIC ${vector_sources})
+  target_link_libraries(tegula_cpu_${level} PRIVATE tegula_options)
+  target_compile_definitions(tegula_cpu_${level} PRIVATE TEGULA_CPU_LEVEL=${level})
+  target_compile_options(tegula_cpu_${level} PRIVATE -ffp-contract=fast ${ARGN})
+  set_target_properties(tegula_cpu_${level} PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+  target_link_libraries(tegula_cpu INTERFACE tegula_cpu_${level})
+endfunction()
+
+tegula_add_cpu_level(baseline)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  tegula_add_cpu_level(avx2 -march=x86-64-v3)
+  tegula_add_cpu_level(avx512 -march=x86-64-v4)
+  tegula_add_cpu_level(avx512_bf16 -march=x86-64-v4 -mavx512bf16)
+endif()

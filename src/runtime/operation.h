@@ -36,8 +36,10 @@ void check_workspace(std::string_view operation, std::span<const std::byte> work
 template <class Problem>
 class Operation {
  public:
-  Operation(std::string_view name, std::initializer_list<const Kernel<Problem>*> kernels)
+  Operation(std::string_view name, std::initializer_list<const Kernel<Problem>*> kernels,
+            const std::vector<const Kernel<Problem>*>& cpu_kernels = {})
       : name_(name), kernels_(kernels) {
+    kernels_.insert(kernels_.end(), cpu_kernels.begin(), cpu_kernels.end());
     for (const auto* kernel : kernels_) register_kernel({name, kernel->name, kernel->device});
   }
 

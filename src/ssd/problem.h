@@ -59,6 +59,5 @@ struct Problem {
 
 extern const Kernel<Problem> scan_sm90;
 extern const Kernel<Problem> scan_gpu;
-extern const Kernel<Problem> scan_cpu;
 
 }  // namespace tegula::ssd

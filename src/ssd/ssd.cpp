@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <initializer_list>
 
+#include "cpu/level.h"
 #include "runtime/check.h"
 #include "ssd/problem.h"
 
@@ -12,7 +13,7 @@ namespace {
 using ssd::Pool;
 using ssd::Problem;
 
-const Operation<Problem> scan_kernels("ssd_scan", {});
+const Operation<Problem> scan_kernels("ssd_scan", {}, cpu::kernels<Problem>());
 
 // Kernels count tokens, slots and blocks in 32 bits; only offsets have 64.
 constexpr int64_t most_entries = int64_t{1} << 30;

@@ -1,0 +1,117 @@
+// Moves vectors of float to and from tensors of any float type, stride and length.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+
+#include "tegula/math/half.h"
+
+#include "cpu/vector.h"
+#include "runtime/view.h"
+
+namespace tegula::cpu::inline TEGULA_CPU_LEVEL {
+
+using Halves = Vector<uint16_t>;
+
+template <Half T>
+[[gnu::always_inline]] inline Floats widen(Halves bits) {
+  if constexpr (std::same_as<T, bf16>) return std::bit_cast<Floats>(__builtin_convertvector(bits, Words) << 16);
+#ifdef __AVX512F__
+  return _mm512_maskz_cvtph_ps(0xffff, std::bit_cast<__m256i>(bits));
+#elif defined(__AVX2__) && defined(__F16C__)
+  return _mm256_cvtph_ps(std::bit_cast<__m128i>(bits));
+#else
+  return __builtin_convertvector(std::bit_cast<Vector<_Float16> >(bits), Floats);
+#endif
+}
+
+/// Rounds as `from_float` does.
+template <Half T>
+[[gnu::always_inline]] inline Halves narrow(Floats values) {
+  if constexpr (std::same_as<T, bf16>) {
+#ifdef __AVX512BF16__
+    return std::bit_cast<Halves>(_mm512_cvtneps_pbh(values));
+#else
+    const auto bits = std::bit_cast<Words>(values);
+    const Words rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+    return __builtin_convertvector((bits & 0x7fffffff) > 0x7f800000 ? broadcast(0x7fffU) : rounded, Halves);
+#endif
+  }
+#ifdef __AVX512F__
+  return std::bit_cast<Halves>(_mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__) && defined(__F16C__)
+  return std::bit_cast<Halves>(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+#else
+  return std::bit_cast<Halves>(__builtin_convertvector(values, Vector<_Float16>));
+#endif
+}
+
+/// `size` elements along the last axis of a float32, float16 or bfloat16 tensor. Past its end, reads give zeros and
+/// writes do nothing.
+class Line {
+ public:
+  /// Starts at an element of the tensor.
+  template <int Rank, class... Index>
+  Line(const View<Rank>& view, int size, Index... index)
+      : data_(view.dtype == DType::f32 ? static_cast<void*>(view.template at<float>(index...))
+                                       : view.template at<uint16_t>(index...)),
+        stride_(view.strides[Rank - 1]),
+        size_(size),
+        dtype_(view.dtype) {}
+
+  [[nodiscard, gnu::always_inline]] Floats load(int first) const {
+    if (dtype_ == DType::f32) return load_bits<float, lanes>(first);
+    const Halves bits = load_bits<uint16_t, lanes>(first);
+    return dtype_ == DType::bf16 ? widen<bf16>(bits) : widen<f16>(bits);
+  }
+
+  [[gnu::always_inline]] void store(int first, Floats values) const {
+    if (dtype_ == DType::f32) {
+      store_bits<float>(first, values);
+    } else {
+      store_bits<uint16_t>(first, dtype_ == DType::bf16 ? narrow<bf16>(values) : narrow<f16>(values));
+    }
+  }
+
+  /// `Count` elements as they are. T has their size.
+  template <class T, int Count>
+  [[nodiscard, gnu::always_inline]] Vector<T, Count> load_bits(int first) const {
+    const T* source = static_cast<const T*>(data_) + first * stride_;
+    if (stride_ != 1 || first + Count > size_) [[unlikely]] {
+      return gather<T, Count>(source, stride_, size_ - first);
+    }
+    Vector<T, Count> bits;
+    std::memcpy(&bits, source, sizeof bits);
+    return bits;
+  }
+
+ private:
+  template <class T>
+  [[gnu::always_inline]] void store_bits(int first, Vector<T> bits) const {
+    T* target = static_cast<T*>(data_) + first * stride_;
+    if (stride_ != 1 || first + lanes > size_) [[unlikely]] {
+      scatter<T>(target, stride_, size_ - first, bits);
+    } else {
+      std::memcpy(target, &bits, sizeof bits);
+    }
+  }
+
+  template <class T, int Count>
+  [[gnu::noinline]] static Vector<T, Count> gather(const T* source, int64_t stride, int count) {
+    Vector<T, Count> bits{};
+    for (int i = 0; i < std::min(count, Count); ++i) bits[i] = source[i * stride];
+    return bits;
+  }
+
+  template <class T>
+  [[gnu::noinline]] static void scatter(T* target, int64_t stride, int count, Vector<T> bits) {
+    for (int i = 0; i < std::min(count, lanes); ++i) target[i * stride] = bits[i];
+  }
+
+  void* data_;
+  int64_t stride_;
+  int size_;
+  DType dtype_;
+};
+
+}  // namespace tegula::cpu::inline TEGULA_CPU_LEVEL

@@ -1,0 +1,101 @@
+// Matrices in scratch memory. An element is a 32-bit word: a float, or a pair of bf16 values that are neighbours along
+// the axis that a product sums over.
+#pragma once
+
+#include <algorithm>
+#include <concepts>
+
+#include "tegula/math/integer.h"
+
+#include "cpu/arena.h"
+#include "cpu/convert.h"
+
+namespace tegula::cpu::inline TEGULA_CPU_LEVEL {
+
+using Pair = uint32_t;
+
+template <class Word>
+constexpr int values_in = std::same_as<Word, Pair> ? 2 : 1;
+
+template <class Word>
+constexpr int words_for(int values) {
+  return ceil_div(values, values_in<Word>);
+}
+
+constexpr int panels_for(int columns) { return ceil_div(columns, lanes); }
+
+/// Calls `body.operator()<Word>()` with the word that multiplies tensors of this type fastest, and exactly.
+template <class Body>
+decltype(auto) with_word_type([[maybe_unused]] DType dtype, Body&& body) {
+#ifdef __AVX512BF16__
+  if (dtype == DType::bf16) return body.template operator()<Pair>();
+#endif
+  return body.template operator()<float>();
+}
+
+/// Stored as panels, one vector wide, so that the rows of every matrix are a constant distance apart. Both sizes are
+/// padded to whole vectors. The padding may hold anything.
+template <class Word>
+struct Matrix {
+  Vector<Word>* data;
+  int rows;
+  int panels;
+
+  Matrix(Arena& arena, int least_rows, int columns) : rows(round_up(least_rows, lanes)), panels(panels_for(columns)) {
+    data = arena.take<Vector<Word>>(size());
+  }
+
+  [[nodiscard]] size_t size() const { return static_cast<size_t>(rows) * panels; }
+  Vector<Word>& operator()(int row, int panel) const { return data[static_cast<ptrdiff_t>(panel) * rows + row]; }
+  void clear() const { std::fill_n(data, size(), Vector<Word>{}); }
+
+  /// Copies a line of a tensor into a row, from panel `first` up to `end`. Pairs come from bfloat16 only.
+  [[gnu::always_inline]] void load_row(int row, Line line, int first, int end) const {
+    for (int panel = first; panel < end; ++panel) {
+      const int column = (panel - first) * lanes * values_in<Word>;
+      if constexpr (std::same_as<Word, Pair>) {
+        (*this)(row, panel) = std::bit_cast<Words>(line.load_bits<uint16_t, 2 * lanes>(column));
+      } else {
+        (*this)(row, panel) = line.load(column);
+      }
+    }
+  }
+
+  [[gnu::always_inline]] void load_row(int row, Line line) const { load_row(row, line, 0, panels); }
+};
+
+/// Word `index` of a sum that runs down rows, where `row(i)` gives the floats of row i.
+template <class Word, class Row>
+[[gnu::always_inline]] inline Vector<Word> word_of_rows(int index, Row row) {
+  if constexpr (std::same_as<Word, Pair>) {
+    const auto low = __builtin_convertvector(narrow<bf16>(row(2 * index)), Words);
+    const auto high = __builtin_convertvector(narrow<bf16>(row(2 * index + 1)), Words);
+    return low | high << 16;
+  } else {
+    return row(index);
+  }
+}
+
+/// Transposes words. The part that both matrices have is written.
+template <class Word>
+void transpose(Matrix<Word> to, Matrix<Word> from) {
+  for (int i = 0; i < std::min(to.panels, from.rows / lanes); ++i) {
+    for (int j = 0; j < std::min(from.panels, to.rows / lanes); ++j) {
+      Vector<Word> block[lanes];
+      std::copy_n(&from(i * lanes, j), lanes, block);
+#pragma GCC unroll 4
+      for (int round = 1; round < lanes; round *= 2) {
+        Vector<Word> mixed[lanes];
+#pragma GCC unroll 8
+        for (int row = 0; row < lanes; row += 2) {
+          mixed[row] = interleave<0>(block[row / 2], block[(row + lanes) / 2]);
+          mixed[row + 1] = interleave<1>(block[row / 2], block[(row + lanes) / 2]);
+        }
+        std::copy_n(mixed, lanes, block);
+      }
+      std::copy_n(block, lanes, &to(j * lanes, i));
+    }
+  }
+}
+
+}  // namespace tegula::cpu::inline TEGULA_CPU_LEVEL

@@ -1,0 +1,96 @@
+// Vectors as wide as the level being compiled. Code that uses them goes in a namespace named TEGULA_CPU_LEVEL, so that
+// each level's functions have their own symbols.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <utility>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+#include "tegula/math/exponential.h"
+
+#include "cpu/level.h"
+
+namespace tegula::cpu::inline TEGULA_CPU_LEVEL {
+
+constexpr Level level = Level::TEGULA_CPU_LEVEL;
+
+#ifdef __AVX512F__
+constexpr int lanes = 16;
+constexpr int registers = 32;
+#elif defined(__AVX2__)
+constexpr int lanes = 8;
+constexpr int registers = 16;
+#else
+constexpr int lanes = 4;
+constexpr int registers = 16;
+#endif
+
+template <class T, int Count = lanes>
+using Vector [[gnu::vector_size(Count * sizeof(T))]] = T;
+
+using Floats = Vector<float>;
+using Words = Vector<uint32_t>;
+using Integers = Vector<int32_t>;
+
+template <class T>
+[[gnu::always_inline]] inline Vector<T> broadcast(T value) {
+  return value - Vector<T>{};
+}
+
+/// 0, 1, 2 and so on.
+constexpr Integers lane_numbers = []<int... Lane>(std::integer_sequence<int, Lane...>) {
+  return Integers{Lane...};
+}(std::make_integer_sequence<int, lanes>());
+
+/// Alternates the elements of the lower (Part 0) or upper (Part 1) halves of two vectors: a0, b0, a1, b1 and so on.
+template <int Part, class V>
+[[gnu::always_inline]] inline V interleave(V a, V b) {
+  constexpr int count = sizeof(a) / sizeof(a[0]);
+  return [&]<int... I>(std::integer_sequence<int, I...>) {
+    return __builtin_shufflevector(a, b, (Part * count / 2 + I / 2 + I % 2 * count)...);
+  }(std::make_integer_sequence<int, count>());
+}
+
+/// NaN in `a` stays NaN.
+[[gnu::always_inline]] inline Floats max(Floats a, Floats b) { return a < b ? b : a; }
+[[gnu::always_inline]] inline Floats min(Floats a, Floats b) { return a > b ? b : a; }
+
+/// 2^x within 2 ulp. Results below 2^-126.5 are 0, and those above 2^127.5 are infinite.
+[[gnu::always_inline]] inline Floats power_of_two(Floats x) {
+  x = min(max(x, broadcast(-127.0F)), broadcast(128.0F));
+
+  // Adding this rounds x to an integer, and leaves that plus the exponent's bias in the low bits.
+  constexpr float rounder = 0x1.8p23F + 127;
+  const Floats rounded = x + rounder;
+  const Floats fraction = x - (rounded - rounder);
+
+  // Taylor's series of e^(fraction * ln 2).
+  Floats term = broadcast(1.0F / 5040);
+  for (const float factorial : {720.0F, 120.0F, 24.0F, 6.0F, 2.0F, 1.0F, 1.0F}) {
+    term = term * (fraction * ln_2) + 1 / factorial;
+  }
+  return term * std::bit_cast<Floats>(std::bit_cast<Words>(rounded) << 23);
+}
+
+[[gnu::always_inline]] inline Floats silu(Floats x) { return x / (1.0F + power_of_two(x * -log2_e)); }
+
+/// Until the end of the scope, results below 2^-126 are 0. Decays and softmax weights pass through that range, where
+/// many x86 processors take a hundred times as long.
+class FlushToZero {
+ public:
+#ifdef __x86_64__
+  FlushToZero() { _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON); }
+  ~FlushToZero() { _mm_setcsr(before_); }
+  FlushToZero(const FlushToZero&) = delete;
+  FlushToZero& operator=(const FlushToZero&) = delete;
+
+ private:
+  unsigned before_ = _mm_getcsr();
+#endif
+};
+
+}  // namespace tegula::cpu::inline TEGULA_CPU_LEVEL
