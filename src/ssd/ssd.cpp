@@ -13,7 +13,13 @@ namespace {
 using ssd::Pool;
 using ssd::Problem;
 
-const Operation<Problem> scan_kernels("ssd_scan", {}, cpu::kernels<Problem>());
+const Operation<Problem> scan_kernels("ssd_scan",
+                                      {
+#if TEGULA_WITH_GPU
+                                          &ssd::scan_gpu,
+#endif
+                                      },
+                                      cpu::kernels<Problem>());
 
 // Kernels count tokens, slots and blocks in 32 bits; only offsets have 64.
 constexpr int64_t most_entries = int64_t{1} << 30;
