@@ -1,6 +1,14 @@
+# Each .cu test runs on the host target and on a GPU. The .cpp tests are about the host target itself.
+file(GLOB kernel_tests CONFIGURE_DEPENDS *_test.cu)
+file(GLOB host_tests CONFIGURE_DEPENDS *_test.cpp)
+
+add_executable(tile_host_tests ${host_tests})
+tegula_add_host_sources(tile_host_tests ${kernel_tests})
+target_link_libraries(tile_host_tests PRIVATE GTest::gtest_main)
+add_test(NAME tile_host COMMAND tile_host_tests)
+
 if(TEGULA_CUDA)
-  file(GLOB tile_tests CONFIGURE_DEPENDS *_test.cu)
-  add_executable(tile_tests ${tile_tests})
+  add_executable(tile_tests ${kernel_tests})
   target_link_libraries(tile_tests PRIVATE tegula_cuda_options GTest::gtest_main)
   add_test(NAME tile COMMAND tile_tests)
 endif()

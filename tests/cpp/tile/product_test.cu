@@ -1,10 +1,5 @@
 // Small matrix products, which prove the swizzles, descriptors and lane maps against plain arithmetic.
-#include <random>
-#include <vector>
-
-#include <gtest/gtest.h>
-
-#include "tegula/tile/tile.h"
+#include "harness.h"
 
 namespace tegula::tile {
 namespace {
@@ -70,7 +65,7 @@ struct Product {
 };
 
 template <class Kernel>
-class ProductTest : public testing::Test {};
+class ProductTest : public KernelTest {};
 
 using Products = testing::Types<
     Product<bf16, 128, 128, 128, false, true, Path::shared>, Product<bf16, 128, 128, 128, true, false, Path::shared>,
@@ -86,22 +81,12 @@ TYPED_TEST(ProductTest, EqualsPlainArithmetic) {
   using T = typename Kernel::Element;
   using A = typename Kernel::A;
   constexpr int n = Kernel::n, k = Kernel::k;
-  int devices = 0;
-  if (cudaGetDeviceCount(&devices) != cudaSuccess || devices == 0) GTEST_SKIP() << "no GPU";
+  const Buffer<T> a(64 * k, small_integers<T>(1));
+  const Buffer<T> b(n * k, small_integers<T>(2));
+  const Buffer<float> out(64 * n);
 
-  T* a = nullptr;
-  T* b = nullptr;
-  float* out = nullptr;
-  cudaMallocHost(&a, 64 * k * sizeof(T));
-  cudaMallocHost(&b, n * k * sizeof(T));
-  cudaMallocHost(&out, 64 * n * sizeof(float));
-  std::mt19937 random(1);
-  for (int i = 0; i < 64 * k; ++i) a[i] = from_float<T>(static_cast<float>(random() % 17) - 8);
-  for (int i = 0; i < n * k; ++i) b[i] = from_float<T>(static_cast<float>(random() % 17) - 8);
-
-  launch(Kernel{{{a, {A::rows, A::columns}, {A::columns, 1}}, 0}, b, out},
-         {.shared_bytes = A::bytes + Kernel::B::bytes + Barrier::bytes});
-  ASSERT_EQ(cudaDeviceSynchronize(), cudaSuccess);
+  run(Kernel{{{a.data(), {A::rows, A::columns}, {A::columns, 1}}, 0}, b.data(), out.data()},
+      {.shared_bytes = A::bytes + Kernel::B::bytes + Barrier::bytes});
   for (int row = 0; row < 64; ++row) {
     for (int column = 0; column < n; ++column) {
       double sum = 0;

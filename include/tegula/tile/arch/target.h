@@ -13,6 +13,14 @@
 #include "tegula/tile/arch/sm90/tma.h"
 #include "tegula/tile/arch/sm90/wgmma.h"
 #else
-#error "the tile layer needs nvcc"
+#include "tegula/tile/arch/host/barrier.h"
+#include "tegula/tile/arch/host/cluster.h"
+#include "tegula/tile/arch/host/launch.h"
+#include "tegula/tile/arch/host/matrix.h"
+#include "tegula/tile/arch/host/memory.h"
+#include "tegula/tile/arch/host/tensor_map.h"
+#include "tegula/tile/arch/host/thread.h"
+#include "tegula/tile/arch/host/tma.h"
+#include "tegula/tile/arch/host/wgmma.h"
 #endif
 // IWYU pragma: end_exports

@@ -1,25 +1,13 @@
-// Launches on CUDA. A kernel is a trivially copyable object: its members are its parameters, `operator()` is its body,
-// and `threads` is its block size. An optional `blocks_per_multiprocessor` caps its registers.
+// Launches on CUDA.
 #pragma once
-
-#include <limits>
 
 #include <cuda_runtime.h>
 
 #include "tegula/tile/arch/cuda/status.h"
-#include "tegula/tile/arch/types.h"
+#include "tegula/tile/arch/kernel.h"
 
 namespace tegula::tile {
 namespace arch {
-
-template <class Kernel>
-consteval int resident_blocks() {
-  if constexpr (requires { Kernel::blocks_per_multiprocessor; }) {
-    return Kernel::blocks_per_multiprocessor;
-  } else {
-    return 1;
-  }
-}
 
 template <class Kernel, int Resident = resident_blocks<Kernel>()>
 __global__ __launch_bounds__(Kernel::threads, Resident) void entry(const __grid_constant__ Kernel kernel) {
@@ -46,10 +34,7 @@ void allow_large_shared_memory() {
 /// Queues a kernel on the current device. An empty grid does nothing.
 template <class Kernel>
 void launch(const Kernel& kernel, const Launch& shape) {
-  if (shape.blocks == 0) return;
-  if (shape.blocks > std::numeric_limits<int32_t>::max()) {
-    throw InvalidArgument("launch: blocks must be below 2^31, found " + std::to_string(shape.blocks));
-  }
+  if (!arch::has_blocks<Kernel>(shape)) return;
   if (shape.shared_bytes > 48 * 1024) arch::allow_large_shared_memory<Kernel>();
 
   cudaLaunchAttribute attributes[2] = {};

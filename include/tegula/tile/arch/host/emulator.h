@@ -1,0 +1,44 @@
+// What a test can set and read on the emulated GPU.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "tegula/error.h"
+
+namespace tegula::tile::host {
+
+/// The byte that fills whatever a kernel must not rely on: NaN in float32, float16, bfloat16, e4m3 and e5m2.
+constexpr int poison = 0xff;
+
+/// A kernel did something that hangs, traps or gives results that depend on timing on a GPU.
+class KernelFault : public DeviceError {
+ public:
+  using DeviceError::DeviceError;
+};
+
+/// Passes of a warp through the 32 banks of shared memory.
+struct BankCounts {
+  int64_t passes = 0;
+  int64_t conflicts = 0;  ///< Those that a layout without conflicts would save.
+};
+
+struct Emulator {
+  static constexpr int shared_bytes = 227 * 1024;  ///< The most that one block may have.
+
+  /// With a kernel's `blocks_per_multiprocessor`, this bounds how many blocks can wait for each other.
+  int multiprocessors = 4;
+
+  /// The global memory that kernels may touch. While it is empty, addresses are not checked.
+  std::vector<std::span<const std::byte>> memory;
+
+  /// While this is set, launches add to `banks`.
+  bool count_banks = false;
+  BankCounts banks;
+};
+
+inline Emulator emulator;
+
+}  // namespace tegula::tile::host

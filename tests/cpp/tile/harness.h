@@ -1,0 +1,91 @@
+// What lets one test run on a GPU and on the host target: memory that both sides can reach, and a launch that waits.
+#pragma once
+
+#include <cstring>
+#include <random>
+#include <span>
+
+#include <gtest/gtest.h>
+
+#include "tegula/tile/tile.h"
+
+namespace tegula::tile {
+namespace harness {
+
+#ifdef __CUDACC__
+inline bool has_device() {
+  int devices = 0;
+  return cudaGetDeviceCount(&devices) == cudaSuccess && devices > 0;
+}
+
+inline void* allocate(size_t bytes) {
+  void* data = nullptr;
+  arch::check_status(cudaMallocManaged(&data, bytes), "allocating");
+  return data;
+}
+
+inline void release(void* data) { cudaFree(data); }
+
+inline void finish() { arch::check_status(cudaDeviceSynchronize(), "running a kernel"); }
+#else
+inline bool has_device() { return true; }
+
+inline void* allocate(size_t bytes) {
+  auto* data = static_cast<std::byte*>(std::aligned_alloc(256, (bytes / 256 + 1) * 256));
+  host::emulator.memory.emplace_back(data, bytes);
+  return data;
+}
+
+inline void release(void* data) {
+  std::erase_if(host::emulator.memory, [&](auto region) { return region.data() == data; });
+  std::free(data);
+}
+
+inline void finish() {}
+#endif
+
+}  // namespace harness
+
+/// Global memory that a test reads and writes directly. It starts with every bit set.
+template <class T>
+class Buffer : public std::span<T> {
+ public:
+  explicit Buffer(size_t count) : std::span<T>(static_cast<T*>(harness::allocate(count * sizeof(T))), count) {
+    std::memset(this->data(), 0xff, this->size_bytes());
+  }
+
+  /// Element i is `element(i)`.
+  template <class Element>
+  Buffer(size_t count, Element element) : Buffer(count) {
+    for (size_t i = 0; i < count; ++i) (*this)[i] = static_cast<T>(element(static_cast<int>(i)));
+  }
+
+  ~Buffer() { harness::release(this->data()); }
+  Buffer(const Buffer&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+};
+
+/// Random integers from -8 to 8, whose products and sums are exact.
+template <class T>
+auto small_integers(unsigned seed) {
+  return [random = std::mt19937(seed)](int) mutable { return from_float<T>(static_cast<float>(random() % 17) - 8); };
+}
+
+inline auto random_bits(unsigned seed) {
+  return [random = std::mt19937(seed)](int) mutable { return random(); };
+}
+
+template <class Kernel>
+void run(const Kernel& kernel, const Launch& shape = {}) {
+  launch(kernel, shape);
+  harness::finish();
+}
+
+class KernelTest : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (!harness::has_device()) GTEST_SKIP() << "no GPU";
+  }
+};
+
+}  // namespace tegula::tile
