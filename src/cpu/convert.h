@@ -13,9 +13,20 @@ namespace tegula::cpu::inline TEGULA_CPU_LEVEL {
 
 using Halves = Vector<uint16_t>;
 
+// GCC 12 makes four instructions of the portable form.
+[[gnu::always_inline]] inline Words zero_extend(Halves bits) {
+#ifdef __AVX512F__
+  return std::bit_cast<Words>(_mm512_maskz_cvtepu16_epi32(0xffff, std::bit_cast<__m256i>(bits)));
+#elif defined(__AVX2__)
+  return std::bit_cast<Words>(_mm256_cvtepu16_epi32(std::bit_cast<__m128i>(bits)));
+#else
+  return __builtin_convertvector(bits, Words);
+#endif
+}
+
 template <Half T>
 [[gnu::always_inline]] inline Floats widen(Halves bits) {
-  if constexpr (std::same_as<T, bf16>) return std::bit_cast<Floats>(__builtin_convertvector(bits, Words) << 16);
+  if constexpr (std::same_as<T, bf16>) return std::bit_cast<Floats>(zero_extend(bits) << 16);
 #ifdef __AVX512F__
   return _mm512_maskz_cvtph_ps(0xffff, std::bit_cast<__m256i>(bits));
 #elif defined(__AVX2__) && defined(__F16C__)

@@ -45,18 +45,22 @@ struct Matrix {
     data = arena.take<Vector<Word>>(size());
   }
 
-  [[nodiscard]] size_t size() const { return static_cast<size_t>(rows) * panels; }
-  Vector<Word>& operator()(int row, int panel) const { return data[static_cast<ptrdiff_t>(panel) * rows + row]; }
+  /// From one panel to the next. It is odd, so that the vectors of a row do not compete for one set of a cache.
+  [[nodiscard]] ptrdiff_t stride() const { return ptrdiff_t{rows} + 1; }
+  [[nodiscard]] size_t size() const { return stride() * panels; }
+  Vector<Word>& operator()(int row, int panel) const { return data[panel * stride() + row]; }
   void clear() const { std::fill_n(data, size(), Vector<Word>{}); }
 
   /// Copies a line of a tensor into a row, from panel `first` up to `end`. Pairs come from bfloat16 only.
   [[gnu::always_inline]] void load_row(int row, Line line, int first, int end) const {
+    Vector<Word>* const target = data + row;
+    const ptrdiff_t step = stride();
     for (int panel = first; panel < end; ++panel) {
       const int column = (panel - first) * lanes * values_in<Word>;
       if constexpr (std::same_as<Word, Pair>) {
-        (*this)(row, panel) = std::bit_cast<Words>(line.load_bits<uint16_t, 2 * lanes>(column));
+        target[panel * step] = std::bit_cast<Words>(line.load_bits<uint16_t, 2 * lanes>(column));
       } else {
-        (*this)(row, panel) = line.load(column);
+        target[panel * step] = line.load(column);
       }
     }
   }
@@ -68,11 +72,23 @@ struct Matrix {
 template <class Word, class Row>
 [[gnu::always_inline]] inline Vector<Word> word_of_rows(int index, Row row) {
   if constexpr (std::same_as<Word, Pair>) {
-    const auto low = __builtin_convertvector(narrow<bf16>(row(2 * index)), Words);
-    const auto high = __builtin_convertvector(narrow<bf16>(row(2 * index + 1)), Words);
-    return low | high << 16;
+    const Words low = zero_extend(narrow<bf16>(row(2 * index)));
+    return low | zero_extend(narrow<bf16>(row(2 * index + 1))) << 16;
   } else {
     return row(index);
+  }
+}
+
+/// Turns pairs along the first `rows` rows of `from` into pairs down its columns.
+inline void pair_rows(Matrix<Pair> to, Matrix<Pair> from, int rows) {
+  using Values = Vector<uint16_t, 2 * lanes>;
+  for (int panel = 0; panel < to.panels / 2; ++panel) {
+    for (int row = 0; row < rows; row += 2) {
+      const auto upper = std::bit_cast<Values>(from(row, panel));
+      const auto lower = row + 1 < rows ? std::bit_cast<Values>(from(row + 1, panel)) : Values{};
+      to(row / 2, 2 * panel) = std::bit_cast<Words>(interleave<0>(upper, lower));
+      to(row / 2, 2 * panel + 1) = std::bit_cast<Words>(interleave<1>(upper, lower));
+    }
   }
 }
 

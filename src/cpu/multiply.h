@@ -61,7 +61,7 @@ template <int Panels, class Left, class Word, class Finish>
         for (int row = 0; row < rows; ++row) {
 #pragma GCC unroll 4
           for (int panel = 0; panel < Panels; ++panel) {
-            const Vector<Word> vector = vectors[static_cast<ptrdiff_t>(panel) * right.rows + step];
+            const Vector<Word> vector = vectors[panel * right.stride() + step];
             sums[row][panel] = multiply_add(word(row, step), vector, sums[row][panel]);
           }
         }

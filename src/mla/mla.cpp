@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "cpu/level.h"
 #include "mla/problem.h"
 #include "mla/rows.h"
 
@@ -11,11 +12,13 @@ namespace {
 
 constexpr std::string_view name = "mla_decode";
 
-const Operation<Problem> operation(name, {
+const Operation<Problem> operation(name,
+                                   {
 #if TEGULA_WITH_GPU
-                                             &decode_gpu,
+                                       &decode_gpu,
 #endif
-                                         });
+                                   },
+                                   cpu::kernels<Problem>());
 
 Argument indices(const Checker& check, std::string_view argument, const Tensor& tensor) {
   return check(argument, tensor).dtype({DType::i32, DType::i64});

@@ -145,6 +145,5 @@ struct Problem {
 
 extern const Kernel<Problem> decode_sm90;
 extern const Kernel<Problem> decode_gpu;
-extern const Kernel<Problem> decode_cpu;
 
 }  // namespace tegula::mla

@@ -46,16 +46,18 @@ struct State {
       : base(arena, problem.state, std::min(problem.head_dim, track_channels)),
         added(arena, problem.state, std::min(problem.head_dim, track_channels)) {}
 
-  /// Gives a function from an offset in the matrices to the whole state there.
+  /// Gives a function from a row and a panel to the whole state there.
   [[nodiscard]] auto reader() const {
-    return [base = base.data, added = added.data, decay = static_cast<float>(std::exp2(log2_decay))](size_t offset) {
-      return decay * base[offset] + added[offset];
+    return [base = base, added = added, decay = static_cast<float>(std::exp2(log2_decay))](int n, int panel) {
+      return decay * base(n, panel) + added(n, panel);
     };
   }
 
   void copy_to(Matrix<float> target) const {
     const auto whole = reader();
-    for (size_t offset = 0; offset < target.size(); ++offset) target.data[offset] = whole(offset);
+    for (int panel = 0; panel < target.panels; ++panel) {
+      for (int n = 0; n < target.rows; ++n) target(n, panel) = whole(n, panel);
+    }
   }
 
   /// Makes `base` the whole state.
@@ -179,10 +181,11 @@ class Chunk {
 
   void read_state(const State& state) {
     const auto whole = state.reader();
-    for (int panel = 0; panel < x_.panels; ++panel) {
-      const size_t start = static_cast<size_t>(panel) * state.base.rows;
-      const auto row = [&, size = p_.state](int n) { return n < size ? whole(start + n) : Floats{}; };
-      for (int k = 0; k < depth_; ++k) state_words_(k, panel) = cpu::word_of_rows<Word>(k, row);
+    const Matrix<Word> words = state_words_;
+    const int size = p_.state;
+    for (int panel = 0; panel < words.panels; ++panel) {
+      const auto row = [&](int n) { return n < size ? whole(n, panel) : Floats{}; };
+      for (int k = 0; k < cpu::words_for<Word>(size); ++k) words(k, panel) = cpu::word_of_rows<Word>(k, row);
     }
     cpu::multiply(c_, state_words_, {tokens_, x_.panels, depth_},
                   [y = y_, reaches = reaches_](int t, int panel, Floats sum) { y(t, panel) = reaches[t] * sum; });

@@ -1,0 +1,139 @@
+// MLA decode on a CPU: who attends to what. A block of rows cuts its keys into pieces by their number alone, and merges
+// the pieces in order, so results depend on neither the thread count nor the other requests. Pieces run in waves that
+// reuse one set of partial results.
+#include <algorithm>
+#include <span>
+#include <vector>
+
+#include "cpu/kernel.h"
+#include "mla/cpu_attend.h"
+
+namespace tegula::mla::inline TEGULA_CPU_LEVEL {
+namespace {
+
+constexpr int most_pieces = 64;  // For one block of rows.
+constexpr int least_keys = 256;  // In a piece: fewer would not repay loading its queries and merging it.
+constexpr int merged_rows = 8;   // In one task.
+
+struct Piece {
+  Rows rows;
+  int first_key;
+  int end_key;
+};
+
+/// Some rows of a block, and the pieces of the wave that belong to that block.
+struct Merge {
+  int first_row;
+  int first_piece;
+  int pieces;
+};
+
+template <class Word>
+class Decode {
+ public:
+  static DType operand_type(const Problem& problem) { return problem.latent.dtype; }
+
+  Decode(const Problem& problem, Arena& arena) : p_(problem) {
+    const int threads = thread_count();
+    const int partials = std::max(most_pieces, 4 * threads);
+    attentions_.reserve(threads);
+    partials_.reserve(partials);
+    for (int thread = 0; thread < threads; ++thread) attentions_.emplace_back(arena, problem);
+    for (int partial = 0; partial < partials; ++partial) partials_.emplace_back(arena, problem);
+  }
+
+  void run() {
+    const int group = p_.group();
+    for (int index = 0; index < p_.batch; ++index) {
+      const Request request = p_.request(index);
+      const int rows = request.queries * group;
+      for (int kv_head = 0; kv_head < p_.kv_heads; ++kv_head) {
+        for (int block = 0; block < ceil_div(int64_t{rows}, block_rows); ++block) {
+          add({request, kv_head, group, block * block_rows, std::min(block_rows, rows - block * block_rows)});
+        }
+      }
+    }
+    run_wave();
+    const QueryRange owned = p_.owned_queries();
+    fill_padding({0, owned.begin});
+    fill_padding({owned.end, p_.queries});
+  }
+
+ private:
+  void add(const Rows& rows) {
+    const int keys = p_.key_limit(rows.request, rows.query(rows.count - 1));
+    const int share = std::max(least_keys, round_up(ceil_div(keys, most_pieces), block_keys));
+    const int pieces = std::max(1, ceil_div(keys, share));
+    if (pieces_.size() + pieces > partials_.size()) run_wave();
+
+    for (int row = 0; row < rows.count; row += merged_rows) {
+      merges_.push_back({row, static_cast<int>(pieces_.size()), pieces});
+    }
+    for (int piece = 0; piece < pieces; ++piece) {
+      pieces_.push_back({rows, piece * share, std::min((piece + 1) * share, keys)});
+    }
+    attend_nanoseconds_ += 0.02 * p_.value_width * round_up(rows.count, lanes) * (keys + 16);
+    merge_nanoseconds_ += 0.1 * p_.value_width * rows.count * (pieces + 1);
+  }
+
+  void run_wave() {
+    cpu::for_each_task(std::ssize(pieces_), std::exchange(attend_nanoseconds_, 0), [&](int64_t index, int thread) {
+      const Piece& piece = pieces_[index];
+      attentions_[thread].attend(piece.rows, piece.first_key, piece.end_key, partials_[index]);
+    });
+    cpu::for_each_task(std::ssize(merges_), std::exchange(merge_nanoseconds_, 0), [&](int64_t index, int /*thread*/) {
+      const Merge& merge = merges_[index];
+      const Rows& rows = pieces_[merge.first_piece].rows;
+      for (int row = merge.first_row; row < std::min(merge.first_row + merged_rows, rows.count); ++row) {
+        merge_row(rows, row, std::span(partials_).subspan(merge.first_piece, merge.pieces));
+      }
+    });
+    pieces_.clear();
+    merges_.clear();
+  }
+
+  void merge_row(const Rows& rows, int row, std::span<const Partial> parts) const {
+    Softmax whole;
+    for (const Partial& part : parts) whole.raise(part.softmax[row].base);
+    float weights[most_pieces];
+    for (size_t i = 0; i < parts.size(); ++i) {
+      weights[i] = power_of_two(parts[i].softmax[row].base - whole.base);
+      whole.sum += weights[i] * parts[i].softmax[row].sum;
+    }
+
+    const Request& request = rows.request;
+    const float normalizer = p_.finish_row(whole, request.index, request.first_query + rows.query(row), rows.head(row));
+    const Line out = rows.line(p_.out, p_.value_width, row);
+    for (int panel = 0; panel < cpu::panels_for(p_.value_width); ++panel) {
+      Floats sum{};
+      for (size_t i = 0; i < parts.size(); ++i) sum += weights[i] * parts[i].sums(row, panel);
+      out.store(panel * lanes, normalizer * sum);
+    }
+  }
+
+  void fill_padding(QueryRange padding) const {
+    for (int query = padding.begin; query < padding.end; ++query) {
+      for (int head = 0; head < p_.heads; ++head) {
+        p_.finish_row(Softmax{}, 0, query, head);
+        std::fill_n(p_.out.at<uint16_t>(0, query, head), p_.value_width, 0);
+      }
+    }
+  }
+
+  const Problem& p_;
+  std::vector<Attention<Word>> attentions_;  ///< [thread]
+  std::vector<Partial> partials_;            ///< [piece of the wave]
+
+  std::vector<Piece> pieces_;
+  std::vector<Merge> merges_;
+  double attend_nanoseconds_ = 0;
+  double merge_nanoseconds_ = 0;
+};
+
+}  // namespace
+}  // namespace tegula::mla::inline TEGULA_CPU_LEVEL
+
+template <>
+const tegula::Kernel<tegula::mla::Problem>* tegula::cpu::kernel<tegula::mla::Problem, tegula::cpu::level>() {
+  return &kernel_of<mla::Decode, mla::Problem>;
+}
