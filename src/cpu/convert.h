@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <span>
 
 #include "tegula/math/half.h"
 
@@ -94,6 +95,11 @@ class Line {
     Vector<T, Count> bits;
     std::memcpy(&bits, source, sizeof bits);
     return bits;
+  }
+
+  /// Empty if the line is strided.
+  [[nodiscard]] std::span<const std::byte> dense_bytes() const {
+    return {static_cast<const std::byte*>(data_), stride_ == 1 ? size_ * size_t{dtype_ == DType::f32 ? 4U : 2U} : 0};
   }
 
  private:

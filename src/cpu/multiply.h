@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/matrix.h"
+#include "cpu/prefetch.h"
 
 namespace tegula::cpu::inline TEGULA_CPU_LEVEL {
 
@@ -18,7 +19,8 @@ struct Transposed {
 struct Product {
   int rows;
   int panels;
-  int depth;           ///< In words.
+  int depth;  ///< In words.
+  Prefetcher* prefetcher = nullptr;
   bool lower = false;  ///< The left matrix is zero from its diagonal to the end of that panel, and unset after it.
 };
 
@@ -52,6 +54,7 @@ template <int Panels, class Left, class Word, class Finish>
     Floats sums[rows][Panels] = {};
     const int depth = product.lower ? std::min(product.depth, words_for<Word>(first_row + rows)) : product.depth;
     for (int k = 0; k < depth; k += lanes) {
+      if (product.prefetcher != nullptr) product.prefetcher->step();
       const auto word = left_words(left, first_row, k);
       const Vector<Word>* vectors = &right(k, first_panel);
       const int steps = std::min(lanes, depth - k);

@@ -12,8 +12,12 @@ namespace tegula::mla::inline TEGULA_CPU_LEVEL {
 namespace {
 
 constexpr int most_pieces = 64;  // For one block of rows.
-constexpr int least_keys = 256;  // In a piece: fewer would not repay loading its queries and merging it.
 constexpr int merged_rows = 8;   // In one task.
+
+// A piece costs as much as some 40 keys to start and to merge, so short requests get few.
+int keys_per_piece(int keys) {
+  return round_up(std::max(std::clamp(keys / 16, 256, 512), ceil_div(keys, most_pieces)), block_keys);
+}
 
 struct Piece {
   Rows rows;
@@ -62,7 +66,7 @@ class Decode {
  private:
   void add(const Rows& rows) {
     const int keys = p_.key_limit(rows.request, rows.query(rows.count - 1));
-    const int share = std::max(least_keys, round_up(ceil_div(keys, most_pieces), block_keys));
+    const int share = keys_per_piece(keys);
     const int pieces = std::max(1, ceil_div(keys, share));
     if (pieces_.size() + pieces > partials_.size()) run_wave();
 

@@ -74,14 +74,15 @@ class Attention {
     const int panels = cpu::panels_for(rows.count);
     for (int first = first_key; first < end_key; first += block_keys) {
       const int keys = std::min(block_keys, end_key - first);
-      load_keys(rows, first, keys);
-      cpu::multiply(keys_, queries_, {keys, panels, depth_},
+      load_keys(rows, first, keys, std::min(block_keys, end_key - first - keys));
+      cpu::multiply(keys_, queries_, {keys, panels, depth_, &prefetcher_},
                     [scores = scores_, scale = p_.log2_scale](int key, int panel, Floats sum) {
                       scores(key, panel) = scale * sum;
                     });
       mask(rows, first, keys);
       for (int panel = 0; panel < panels; ++panel) weigh(panel, keys, partial.softmax);
-      cpu::multiply(cpu::Transposed(weights_), values_, {rows.count, partial.sums.panels, cpu::words_for<Word>(keys)},
+      cpu::multiply(cpu::Transposed(weights_), values_,
+                    {rows.count, partial.sums.panels, cpu::words_for<Word>(keys), &prefetcher_},
                     [sums = partial.sums, factors = factors_](int row, int panel, Floats sum) {
                       sums(row, panel) = factors[row] * sums(row, panel) + sum;
                     });
@@ -97,15 +98,26 @@ class Attention {
     matrix.load_row(row, rope, latent_panels_, matrix.panels);
   }
 
-  void load_keys(const Rows& rows, int first, int keys) const {
+  // Calls `visit(key - first, latent, rope)`.
+  template <class Visit>
+  void for_each_key(const Rows& rows, int first, int keys, Visit visit) const {
     for (int key = 0; key < keys;) {
       const int page = p_.page_of(rows.request, first + key);
       for (int token = (first + key) % p_.pages.size; token < p_.pages.size && key < keys; ++token, ++key) {
-        load_row(keys_, key, Line(p_.latent, p_.value_width, page, token, rows.kv_head),
-                 Line(p_.rope, p_.rope_width, page, token, rows.kv_head));
+        visit(key, Line(p_.latent, p_.value_width, page, token, rows.kv_head),
+              Line(p_.rope, p_.rope_width, page, token, rows.kv_head));
       }
     }
+  }
+
+  void load_keys(const Rows& rows, int first, int keys, int upcoming_keys) {
+    for_each_key(rows, first, keys, [&](int key, Line latent, Line rope) { load_row(keys_, key, latent, rope); });
     if constexpr (paired) cpu::pair_rows(values_, keys_, keys);
+    prefetcher_.clear();
+    for_each_key(rows, first + keys, upcoming_keys, [&](int /*key*/, Line latent, Line rope) {
+      prefetcher_.add(latent);
+      prefetcher_.add(rope);
+    });
   }
 
   void mask(const Rows& rows, int first, int keys) const {
@@ -149,6 +161,7 @@ class Attention {
   Matrix<float> scores_;     ///< [key, row]
   Matrix<Word> weights_;     ///< [key, row]
   float factors_[block_rows] = {};
+  cpu::Prefetcher prefetcher_;
 };
 
 }  // namespace tegula::mla::inline TEGULA_CPU_LEVEL

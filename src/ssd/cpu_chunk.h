@@ -106,6 +106,7 @@ class Chunk {
 
   void scan(const Track& track, State& state) {
     for (int t = 0; t < tokens_; ++t) x_.load_row(t, line(p_.x, track, t));
+    prefetch(track);
     const double log2_decay = find_decays(track);
     find_weights();
     if (writes_output_) {
@@ -144,6 +145,17 @@ class Chunk {
 
   [[nodiscard]] Line state_line(const Pool& pool, int slot, const Track& track, int channel) const {
     return {pool.states, p_.state, slot, track.head, track.first_channel + channel};
+  }
+
+  // What this track's output needs, then what it reads in the next chunk.
+  void prefetch(const Track& track) {
+    prefetcher_.clear();
+    for (int t = 0; t < tokens_ && writes_output_; ++t) {
+      prefetcher_.add(line(p_.out, track, t));
+      if (p_.z) prefetcher_.add(line(p_.z, track, t));
+    }
+    const int end = std::min(2 * tokens_, p_.length - first_);
+    for (int t = tokens_; t < end; ++t) prefetcher_.add(line(p_.x, track, t));
   }
 
   // Returns log2 of the whole chunk's decay.
@@ -187,7 +199,7 @@ class Chunk {
       const auto row = [&](int n) { return n < size ? whole(n, panel) : Floats{}; };
       for (int k = 0; k < cpu::words_for<Word>(size); ++k) words(k, panel) = cpu::word_of_rows<Word>(k, row);
     }
-    cpu::multiply(c_, state_words_, {tokens_, x_.panels, depth_},
+    cpu::multiply(c_, state_words_, {tokens_, x_.panels, depth_, &prefetcher_},
                   [y = y_, reaches = reaches_](int t, int panel, Floats sum) { y(t, panel) = reaches[t] * sum; });
   }
 
@@ -207,12 +219,12 @@ class Chunk {
     }
   }
 
-  void advance(State& state, double log2_decay) const {
+  void advance(State& state, double log2_decay) {
     for (int panel = 0; panel < x_.panels; ++panel) {
       for (int t = 0; t < tokens_; ++t) x_(t, panel) *= last_weights_[t];
     }
     const auto decay = static_cast<float>(std::exp2(log2_decay));
-    cpu::multiply(cpu::Transposed(b_), x_, {p_.state, x_.panels, tokens_},
+    cpu::multiply(cpu::Transposed(b_), x_, {p_.state, x_.panels, tokens_, &prefetcher_},
                   [added = state.added, decay](int n, int panel, Floats sum) {
                     added(n, panel) = decay * added(n, panel) + sum;
                   });
@@ -239,6 +251,7 @@ class Chunk {
   Matrix<float> state_;       ///< [state, channel], on the way to a pool.
   Matrix<float> state_rows_;  ///< [channel, state], as pools have it.
 
+  cpu::Prefetcher prefetcher_;
   float steps_[chunk_tokens] = {};
   float decays_[chunk_tokens] = {};
   float reaches_[chunk_tokens] = {};  ///< The decay from the chunk's start through each token.
