@@ -1,64 +1,44 @@
 // Tiles moved between global and shared memory by the threads themselves.
 #pragma once
 
+#include "tegula/tile/global.h"
+#include "tegula/tile/map.h"
 #include "tegula/tile/shared.h"
 
 namespace tegula::tile {
-
-/// A corner of a row-major global matrix, and how much of the matrix lies beyond it. Nothing past that is touched.
-template <class T>
-struct Window {
-  T* corner;
-  int64_t row_stride;
-  int rows;
-  int columns;
-
-  [[nodiscard]] TEGULA_DEVICE T* at(int row, int column) const { return corner + row * row_stride + column; }
-
-  [[nodiscard]] TEGULA_DEVICE Window moved(int down, int right) const {
-    return {at(down, right), row_stride, rows - down, columns - right};
-  }
-
-  /// How many of the `count` elements from a place on lie inside.
-  [[nodiscard]] TEGULA_DEVICE int inside(int row, int column, int count) const {
-    const int left = columns - column;
-    return row >= rows || left < 0 ? 0 : left < count ? left : count;
-  }
-};
 
 /// Deals a tile to `Threads` threads in pieces of `Bytes`, neighbours in a row to neighbouring threads, and calls
 /// `visit(row, column)` for the first element of each of this thread's pieces.
 template <class Tile, int Threads, int Bytes, class Visit>
 TEGULA_DEVICE void for_each_piece(int thread, Visit visit) {
-  constexpr unsigned piece_columns = Bytes / sizeof(typename Tile::Element);
-  static_assert(piece_columns > 0 && Tile::columns % piece_columns == 0, "pieces must divide a tile's row");
-  constexpr unsigned row_pieces = Tile::columns / piece_columns;
-  constexpr unsigned pieces = Tile::rows * row_pieces;
-  const auto own = static_cast<unsigned>(thread) % Threads;
-  TEGULA_UNROLL
-  for (unsigned first = 0; first < pieces; first += Threads) {
-    const unsigned piece = first + own;
-    if (pieces % Threads != 0 && piece >= pieces) break;
-    visit(static_cast<int>(piece / row_pieces), static_cast<int>(piece % row_pieces * piece_columns));
-  }
+  using Map = TileMap<Tile::rows, Tile::columns, Threads, 1, Bytes / int{sizeof(typename Tile::Element)}>;
+  Map::for_each(thread, [&](int row, int column, int /*turn*/) { visit(row, column); });
 }
 
 /// Starts loading a tile with `copy_async`, with zeros outside the window. Its rows are aligned to `Bytes`.
 template <int Threads, int Bytes = 16, class Tile, class T>
 TEGULA_DEVICE void load_async(Tile target, Window<T> source, int thread) {
+  static_assert(sizeof(T) == sizeof(typename Tile::Element), "a copy cannot change the size of an element");
   for_each_piece<Tile, Threads, Bytes>(thread, [&](int row, int column) {
     const int count = source.inside(row, column, Bytes / sizeof(T));
     copy_async<Bytes>(target.at(row, column), count > 0 ? source.at(row, column) : source.corner, count * sizeof(T));
   });
 }
 
-/// Stores the part of a tile that lies inside the window. Its rows and its width are aligned to `Bytes`.
+/// Stores the part of a tile that lies inside the window. Its rows are aligned to `Bytes`.
 template <int Threads, int Bytes = 16, class Tile, class T>
 TEGULA_DEVICE void store(Window<T> target, Tile source, int thread) {
-  using Piece = Vector<T, Bytes / sizeof(T)>;
+  static_assert(sizeof(T) == sizeof(typename Tile::Element), "a copy cannot change the size of an element");
+  constexpr int piece_columns = Bytes / sizeof(T);
+  using Piece = Vector<T, piece_columns>;
   for_each_piece<Tile, Threads, Bytes>(thread, [&](int row, int column) {
-    if (target.inside(row, column, 1) == 0) return;
-    store_global(reinterpret_cast<Piece*>(target.at(row, column)), load_shared<Piece>(source.at(row, column)));
+    const int count = target.inside(row, column, piece_columns);
+    if (count == piece_columns) {
+      store_global(reinterpret_cast<Piece*>(target.at(row, column)), load_shared<Piece>(source.at(row, column)));
+    } else if constexpr (piece_columns > 1) {
+      TEGULA_NO_UNROLL
+      for (int i = column; i < column + count; ++i) store_global(target.at(row, i), load_shared<T>(source.at(row, i)));
+    }
   });
 }
 

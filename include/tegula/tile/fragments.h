@@ -7,15 +7,39 @@
 namespace tegula::tile {
 namespace detail {
 
-// The 16 bytes that this lane points ldmatrix or stmatrix at, for the 16 x 16 block whose corner is given.
+template <class T, int Rows, int Columns, class Tile>
+TEGULA_DEVICE void check_part() {
+  static_assert(std::same_as<T, typename Tile::Element>, "a register tile must have its shared tile's element type");
+  static_assert(Rows <= Tile::rows && Columns <= Tile::columns, "a register tile must fit in its shared tile");
+}
+
+// Calls `visit(strip, its first row, block)` for `Blocks` blocks in each of this warp's strips.
+template <int Rows, int Blocks, int Warps, class Visit>
+TEGULA_DEVICE void for_each_block(Visit visit) {
+  TEGULA_UNROLL
+  for (int strip = 0; strip < RowMap<Rows, Warps>::strips; ++strip) {
+    const int top = RowMap<Rows, Warps>::strip_start(strip);
+    TEGULA_UNROLL
+    for (int block = 0; block < Blocks; ++block) visit(strip, top, block);
+  }
+}
+
+// The 16 bytes that this lane points ldmatrix or stmatrix at, for the block of 16 rows by 32 bytes at a corner.
 template <class Tile>
 TEGULA_DEVICE Shared matrix_row(Tile tile, int row, int column) {
   const int lane = lane_index();
   if constexpr (is_transposed<Tile>) {
-    return tile.stored.at(column + (lane >> 4) * 8 + (lane & 7), row + (lane & 8));
+    return tile.at(row + (lane & 8), column + (lane >> 4) * 8 + (lane & 7));
   } else {
-    return tile.at(row + (lane & 15), column + (lane >> 4) * 8);
+    return tile.at(row + (lane & 15), column + (lane >> 4) * (16 / int{sizeof(typename Tile::Element)}));
   }
+}
+
+// Which of a lane's two neighbouring floats it moves first. The swizzle puts an odd row's 32 bytes in the same banks
+// as the row above, so one takes the even words while the other takes the odd ones.
+template <class Tile>
+TEGULA_DEVICE int first_of_pair(int row) {
+  return is_transposed<Tile> ? 0 : row & 1;
 }
 
 }  // namespace detail
@@ -23,39 +47,51 @@ TEGULA_DEVICE Shared matrix_row(Tile tile, int row, int column) {
 /// Loads the part of a shared tile, plain or transposed, whose corner is at multiples of 8.
 template <Half T, int Rows, int Columns, int Warps, class Tile>
 TEGULA_DEVICE void load(Operand<T, Rows, Columns, Warps>& target, Tile source, int row = 0, int column = 0) {
-  static_assert(std::same_as<T, typename Tile::Element>, "an operand must have its shared tile's element type");
-  static_assert(Rows <= Tile::rows && Columns <= Tile::columns, "an operand must fit in the tile that it is read from");
+  detail::check_part<T, Rows, Columns, Tile>();
   static_assert(Columns % 16 == 0, "an operand is loaded 16 columns at a time");
-  TEGULA_UNROLL
-  for (int strip = 0; strip < target.strips; ++strip) {
-    const int top = row + RowMap<Rows, Warps>::strip_start(strip);
-    TEGULA_UNROLL
-    for (int block = 0; block < Columns / 16; ++block) {
-      arch::load_matrices<is_transposed<Tile>>(&target.values[strip][4 * block],
-                                               detail::matrix_row(source, top, column + 16 * block));
-    }
-  }
+  detail::for_each_block<Rows, Columns / 16, Warps>([&](int strip, int top, int block) {
+    arch::load_matrices<is_transposed<Tile>>(&target.values[strip][4 * block],
+                                             detail::matrix_row(source, row + top, column + 16 * block));
+  });
 }
 
 /// The reverse of `load`.
 template <Half T, int Rows, int Columns, int Warps, class Tile>
 TEGULA_DEVICE void store(Tile target, const Operand<T, Rows, Columns, Warps>& source, int row = 0, int column = 0) {
-  static_assert(std::same_as<T, typename Tile::Element>, "an operand must have its shared tile's element type");
-  static_assert(Rows <= Tile::rows && Columns <= Tile::columns,
-                "an operand must fit in the tile that it is written to");
-  TEGULA_UNROLL
-  for (int strip = 0; strip < source.strips; ++strip) {
-    const int top = row + RowMap<Rows, Warps>::strip_start(strip);
-    TEGULA_UNROLL
-    for (int block = 0; block < Columns / 16; ++block) {
-      arch::store_matrices<is_transposed<Tile>, 4>(detail::matrix_row(target, top, column + 16 * block),
-                                                   &source.values[strip][4 * block]);
+  detail::check_part<T, Rows, Columns, Tile>();
+  detail::for_each_block<Rows, (Columns + 8) / 16, Warps>([&](int strip, int top, int block) {
+    const Shared address = detail::matrix_row(target, row + top, column + 16 * block);
+    if (block < Columns / 16) {
+      arch::store_matrices<is_transposed<Tile>, 4>(address, &source.values[strip][4 * block]);
+    } else {
+      arch::store_matrices<is_transposed<Tile>, 2>(address, &source.values[strip][4 * block]);
     }
-    if constexpr (Columns % 16 != 0) {
-      arch::store_matrices<is_transposed<Tile>, 2>(detail::matrix_row(target, top, column + Columns - 8),
-                                                   &source.values[strip][Columns / 16 * 4]);
-    }
-  }
+  });
+}
+
+/// Loads a part of a float32 shared tile, plain or transposed.
+template <int Rows, int Columns, int Warps, class Tile>
+TEGULA_DEVICE void load(Accumulator<Rows, Columns, Warps>& target, Tile source, int row = 0, int column = 0) {
+  detail::check_part<float, Rows, Columns, Tile>();
+  for_each_pair(target, [&](int down, int right, float& first, float& second) {
+    const int lead = detail::first_of_pair<Tile>(down);
+    const auto one = load_shared<float>(source.at(row + down, column + right + lead));
+    const auto other = load_shared<float>(source.at(row + down, column + right + 1 - lead));
+    first = lead == 0 ? one : other;
+    second = lead == 0 ? other : one;
+  });
+}
+
+template <int Rows, int Columns, int Warps, class Tile>
+TEGULA_DEVICE void store(Tile target, const Accumulator<Rows, Columns, Warps>& source, int row = 0, int column = 0) {
+  detail::check_part<float, Rows, Columns, Tile>();
+  source.template for_each<2>([&](Row down, Column right) {
+    const int lead = detail::first_of_pair<Tile>(down);
+    const float first = source(down, right);
+    const float second = source(down, Column{right + 1, right.slot + 1});
+    store_shared(target.at(row + down, column + right + lead), lead == 0 ? first : second);
+    store_shared(target.at(row + down, column + right + 1 - lead), lead == 0 ? second : first);
+  });
 }
 
 template <int Rows, int Warps>

@@ -68,6 +68,7 @@ TEGULA_DEVICE void start_product(Accumulator<M, N, warpgroup_warps>& sums, A&& a
   static_assert(std::same_as<T, typename Left::Element>, "the factors of a product must have one element type");
   static_assert(Left::rows == M && Left::columns == B::rows && B::columns == N, "a product takes M x K by K x N");
   static_assert(B::rows % 16 == 0, "the summed axis of a product must be a multiple of 16");
+  static_assert(N <= 256, "a warpgroup's product has at most 256 columns");
   constexpr bool in_registers = requires { a.values; };
 
   if constexpr (in_registers) detail::pin(a);

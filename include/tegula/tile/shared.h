@@ -34,6 +34,7 @@ struct SharedTile {
   using Element = T;
   static constexpr int rows = Rows;
   static constexpr int columns = Columns;
+  static constexpr int element_bits = 8 * sizeof(T);
   static constexpr int swizzle_bytes = SwizzleBytes;
   static constexpr int panel_columns = SwizzleBytes / sizeof(T);
   static constexpr int panel_stride = PanelRows * SwizzleBytes;
@@ -71,6 +72,8 @@ struct Transposed {
   static constexpr int columns = Tile::rows;
 
   Tile stored;
+
+  [[nodiscard]] TEGULA_DEVICE Shared at(int row, int column) const { return stored.at(column, row); }
 };
 
 template <class Tile>

@@ -3,9 +3,13 @@
 
 // IWYU pragma: begin_exports
 #include "tegula/tile/barrier.h"
+#include "tegula/tile/bytes.h"
 #include "tegula/tile/copy.h"
 #include "tegula/tile/fragments.h"
+#include "tegula/tile/global.h"
+#include "tegula/tile/map.h"
 #include "tegula/tile/mma.h"
+#include "tegula/tile/narrow.h"
 #include "tegula/tile/registers.h"
 #include "tegula/tile/shared.h"
 #include "tegula/tile/tma.h"

@@ -1,31 +1,11 @@
 // Tiles moved by TMA. One thread calls each function; the view is a member of the kernel object.
 #pragma once
 
-#include <array>
-
 #include "tegula/tile/barrier.h"
+#include "tegula/tile/global.h"
 #include "tegula/tile/shared.h"
 
 namespace tegula::tile {
-
-/// The sizes and strides of a global tensor, in elements, outermost axis first. The last stride is 1.
-template <class T, int Rank>
-struct GlobalTensor {
-  const T* data;
-  std::array<int64_t, Rank> sizes;
-  std::array<int64_t, Rank> strides;
-
-  /// TMA takes a tensor that is not empty, whose address and strides are multiples of 16 bytes.
-  [[nodiscard]] bool suits_tma() const {
-    for (int axis = 0; axis < Rank; ++axis) {
-      if (sizes[axis] <= 0 || sizes[axis] > INT32_MAX) return false;
-      const int64_t bytes = strides[axis] * int64_t{sizeof(T)};
-      const bool legal = axis == Rank - 1 ? strides[axis] == 1 : bytes >= 0 && bytes % 16 == 0 && bytes < (1LL << 40);
-      if (!legal && sizes[axis] > 1) return false;
-    }
-    return reinterpret_cast<uintptr_t>(data) % 16 == 0;
-  }
-};
 
 /// A global tensor as TMA sees it, cut for shared tiles shaped like `Tile`. A tile's columns run along the last axis.
 template <class Tile, int Rank>

@@ -2,6 +2,11 @@
 file(GLOB kernel_tests CONFIGURE_DEPENDS *_test.cu)
 file(GLOB host_tests CONFIGURE_DEPENDS *_test.cpp)
 
+# One translation unit for each target, since GoogleTest and the layer take longer to compile than any one test.
+set(CMAKE_UNITY_BUILD ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+include_directories(${PROJECT_SOURCE_DIR}/examples)
+
 add_executable(tile_host_tests ${host_tests})
 tegula_add_host_sources(tile_host_tests ${kernel_tests})
 target_link_libraries(tile_host_tests PRIVATE GTest::gtest_main)
@@ -12,3 +17,7 @@ if(TEGULA_CUDA)
   target_link_libraries(tile_tests PRIVATE tegula_cuda_options GTest::gtest_main)
   add_test(NAME tile COMMAND tile_tests)
 endif()
+
+add_test(NAME tile_impossible_shapes COMMAND ${CMAKE_COMMAND}
+  -DCOMPILER=${CMAKE_CXX_COMPILER} -DINCLUDE=${PROJECT_SOURCE_DIR}/include
+  -DSOURCE=${CMAKE_CURRENT_SOURCE_DIR}/impossible_shapes.cpp -P ${CMAKE_CURRENT_SOURCE_DIR}/expect_errors.cmake)

@@ -20,13 +20,18 @@ inline bool has_device() {
 
 inline void* allocate(size_t bytes) {
   void* data = nullptr;
-  arch::check_status(cudaMallocManaged(&data, bytes), "allocating");
+  arch::check_status(cudaMallocHost(&data, bytes), "allocating");
   return data;
 }
 
-inline void release(void* data) { cudaFree(data); }
+inline void release(void* data) { cudaFreeHost(data); }
 
 inline void finish() { arch::check_status(cudaDeviceSynchronize(), "running a kernel"); }
+
+template <class Work>
+void expect_no_conflicts(Work work) {
+  work();
+}
 #else
 inline bool has_device() { return true; }
 
@@ -42,6 +47,17 @@ inline void release(void* data) {
 }
 
 inline void finish() {}
+
+/// Only the host target counts bank conflicts.
+template <class Work>
+void expect_no_conflicts(Work work) {
+  host::emulator.banks = {};
+  host::emulator.count_banks = true;
+  work();
+  host::emulator.count_banks = false;
+  EXPECT_GT(host::emulator.banks.passes, 0);
+  EXPECT_EQ(host::emulator.banks.conflicts, 0);
+}
 #endif
 
 }  // namespace harness
@@ -79,6 +95,39 @@ template <class Kernel>
 void run(const Kernel& kernel, const Launch& shape = {}) {
   launch(kernel, shape);
   harness::finish();
+}
+
+template <class Kernel>
+void run_without_conflicts(const Kernel& kernel, const Launch& shape) {
+  harness::expect_no_conflicts([&] { run(kernel, shape); });
+}
+
+template <bool Flip, class Tile>
+TEGULA_DEVICE auto flipped(Tile tile) {
+  if constexpr (Flip) {
+    return transposed(tile);
+  } else {
+    return tile;
+  }
+}
+
+/// Fills a shared tile from a dense matrix of its shape, for all threads of the block.
+template <int Threads, class Tile>
+TEGULA_DEVICE void fill_tile(Tile tile, const typename Tile::Element* source) {
+  using Source = Window<const typename Tile::Element>;
+  load_async<Threads>(tile, Source{source, Tile::columns, Tile::rows, Tile::columns}, thread_index());
+  commit_copies();
+  wait_copies();
+  fence_shared_for_async();
+  sync_block();
+}
+
+/// The reverse, after whatever any thread of the block wrote.
+template <int Threads, class Tile>
+TEGULA_DEVICE void drain_tile(typename Tile::Element* target, Tile tile) {
+  sync_block();
+  store<Threads>(Window<typename Tile::Element>{target, Tile::columns, Tile::rows, Tile::columns}, tile,
+                 thread_index());
 }
 
 class KernelTest : public testing::Test {

@@ -20,15 +20,6 @@ struct Product {
   const T* b;
   float* out;
 
-  template <bool Flip, class Tile>
-  TEGULA_DEVICE static auto flipped(Tile tile) {
-    if constexpr (Flip) {
-      return transposed(tile);
-    } else {
-      return tile;
-    }
-  }
-
   TEGULA_DEVICE void operator()() const {
     const A left{shared_memory()};
     const B right{left.base + A::bytes};
@@ -39,11 +30,7 @@ struct Product {
       loaded.arrive_and_expect(A::bytes);
       tma_load(left, a, {0, 0}, loaded);
     }
-    load_async<threads>(right, Window<const T>{b, B::columns, B::rows, B::columns}, thread_index());
-    commit_copies();
-    wait_copies();
-    fence_shared_for_async();
-    sync_block();
+    fill_tile<threads>(right, b);
     loaded.wait(0);
 
     Accumulator<64, N, warpgroup_warps> sums;
@@ -96,6 +83,55 @@ TYPED_TEST(ProductTest, EqualsPlainArithmetic) {
       }
       ASSERT_EQ(out[row * n + column], sum) << row << ", " << column;
     }
+  }
+}
+
+// Two groups are in flight at once, on two strips each, in warpgroups that have traded registers.
+struct Overlap {
+  using A = SharedTile<bf16, 128, 64>;
+  using B = SharedTile<bf16, 32, 64>;
+  static constexpr int threads = 3 * warpgroup_size;
+
+  const bf16* a;
+  const bf16* b;
+  float* out;  // [2 warpgroups][128][32]
+
+  TEGULA_DEVICE void operator()() const {
+    const A left{shared_memory()};
+    const B right{left.base + A::bytes};
+    fill_tile<threads>(left, a);
+    fill_tile<threads>(right, b);
+    const int group = warp_index() / warpgroup_warps;
+    if (group == 2) {
+      shrink_registers<40>();
+    } else {
+      grow_registers<232>();
+      Accumulator<128, 32, warpgroup_warps> once;
+      Accumulator<128, 32, warpgroup_warps> twice;
+      start_product(once, left, transposed(right), false);
+      start_product(twice, left, transposed(right), false);
+      commit_products();
+      start_product(twice, left, transposed(right));
+      commit_products();
+      wait_products<1>(once);
+      for_each(once, [&](Row, Column, float& value) { value *= static_cast<float>(group + 1); });
+      wait_products(twice);
+      for_each(twice, [&](Row row, Column column, float value) {
+        store_global(out + (group * 128 + row) * 32 + column, value + once(row, column));
+      });
+    }
+  }
+};
+
+TEST_F(KernelTest, ProductGroupsFinishInOrder) {
+  const Buffer<bf16> a(128 * 64, small_integers<bf16>(1));
+  const Buffer<bf16> b(32 * 64, small_integers<bf16>(2));
+  const Buffer<float> out(2 * 128 * 32);
+  run(Overlap{a.data(), b.data(), out.data()}, {.shared_bytes = Overlap::A::bytes + Overlap::B::bytes});
+  for (int i = 0; i < 2 * 128 * 32; ++i) {
+    double sum = 0;
+    for (int k = 0; k < 64; ++k) sum += to_float(a[i / 32 % 128 * 64 + k]) * to_float(b[i % 32 * 64 + k]);
+    ASSERT_EQ(out[i], (i < 128 * 32 ? 3 : 4) * sum) << i;
   }
 }
 

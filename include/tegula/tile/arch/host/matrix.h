@@ -48,6 +48,19 @@ bool move_matrices(Warp& warp) {
 template <bool Store, bool Transpose, int Count>
 inline constexpr Collective matrix_move{Store ? "stmatrix" : "ldmatrix", move_matrices<Store, Transpose, Count>};
 
+inline bool transpose_words(Warp& warp) {
+  require_all_lanes(warp);
+  uint16_t rows[8][8];
+  for (int lane = 0; lane < warp_lanes; ++lane)
+    std::memcpy(&rows[lane / 4][lane % 4 * 2], &operands_of<uint32_t>(warp, lane), 4);
+  for (int lane = 0; lane < warp_lanes; ++lane) {
+    operands_of<uint32_t>(warp, lane) = rows[lane % 4 * 2][lane / 4] | uint32_t{rows[lane % 4 * 2 + 1][lane / 4]} << 16;
+  }
+  return true;
+}
+
+inline constexpr Collective matrix_transpose{"movmatrix", transpose_words};
+
 /// sums[16][width] += a x b, where a is [16 summed][a_stride] and b is [16 summed][width].
 [[gnu::noinline]] inline void multiply_strip(float* sums, const float* a, size_t a_stride, const float* b,
                                              size_t width) {
@@ -134,6 +147,11 @@ void store_matrices(Shared row, const uint32_t* words) {
   host::MatrixMove move{row};
   std::copy_n(words, Count, move.words);
   host::converge(host::matrix_move<true, Transpose, Count>, &move);
+}
+
+inline uint32_t transpose_matrix(uint32_t word) {
+  host::converge(host::matrix_transpose, &word);
+  return word;
 }
 
 template <Half T>

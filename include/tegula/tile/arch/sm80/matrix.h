@@ -44,6 +44,12 @@ TEGULA_DEVICE void store_matrices(Shared row, const uint32_t* words) {
 #undef TEGULA_STMATRIX
 }
 
+/// movmatrix: transposes an 8x8 matrix of 16-bit elements, of which each lane holds a word.
+TEGULA_DEVICE uint32_t transpose_matrix(uint32_t word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
 /// mma.sync m16n8k16: `sums[0..3]` += `a[0..3]` x `b0, b1`.
 template <Half T>
 TEGULA_DEVICE void mma_16x8x16(float* sums, const uint32_t* a, uint32_t b0, uint32_t b1) {

@@ -1,0 +1,12 @@
+# Compiles SOURCE with COMPILER, and fails unless each of its "// error:" comments is in a failed assertion.
+execute_process(COMMAND ${COMPILER} -std=c++20 -fsyntax-only -I${INCLUDE} ${SOURCE} ERROR_VARIABLE output)
+file(STRINGS ${SOURCE} comments REGEX "^ *// error: ")
+if(NOT comments)
+  message(FATAL_ERROR "${SOURCE} expects no errors")
+endif()
+foreach(comment IN LISTS comments)
+  string(REGEX REPLACE "^ *// error: " "" expected "${comment}")
+  if(NOT output MATCHES "error: static.assert[^\n]*${expected}")
+    message(SEND_ERROR "the compiler did not say: ${expected}")
+  endif()
+endforeach()

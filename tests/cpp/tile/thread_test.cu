@@ -1,0 +1,164 @@
+// How threads meet: in a warp, a block, a cluster and a grid.
+#include <numeric>
+
+#include "harness.h"
+
+namespace tegula::tile {
+namespace {
+
+struct Exchanges {
+  static constexpr int threads = 2 * warp_size;
+  static constexpr int results = 8;
+
+  const int64_t* source;
+  int64_t* out;
+
+  TEGULA_DEVICE void operator()() const {
+    const int64_t own = load_global(source + thread_index(), Reuse::none);
+    prefetch_global(source);
+    const int64_t found[results] = {shuffle(own, 5),
+                                    shuffle_xor(own, 9),
+                                    shuffle_up(own, 3),
+                                    static_cast<int64_t>(ballot(own % 2 == 1)),
+                                    reduce_lanes(own, Max{}),
+                                    prefix_sum(own),
+                                    reduce_lanes(elect_lane() ? 1 : 0, Sum{}),
+                                    permute_bytes(0x33221100, 0x77665544, own & 0x7777)};
+    for (int i = 0; i < results; ++i) store_global(out + thread_index() * results + i, found[i]);
+  }
+};
+
+TEST_F(KernelTest, LanesExchangeValues) {
+  const Buffer<int64_t> source(Exchanges::threads,
+                               [random = std::mt19937_64(1)](int) mutable { return random() >> 8; });
+  const Buffer<int64_t> out(source.size() * Exchanges::results);
+  run(Exchanges{source.data(), out.data()});
+  for (int thread = 0; thread < Exchanges::threads; ++thread) {
+    const int lane = thread % warp_size;
+    const int64_t* warp = &source[thread - lane];
+    int64_t votes = 0;
+    int64_t bytes = 0;
+    for (int i = 0; i < warp_size; ++i) votes |= warp[i] % 2 << i;
+    for (int i = 0; i < 4; ++i) bytes |= (warp[lane] >> 4 * i & 7) * 0x11 << 8 * i;
+    const auto found = out.subspan(thread * Exchanges::results, Exchanges::results);
+    EXPECT_EQ(std::vector(found.begin(), found.end()),
+              (std::vector<int64_t>{warp[5], warp[lane ^ 9], warp[lane < 3 ? lane : lane - 3], votes,
+                                    *std::max_element(warp, warp + warp_size),
+                                    std::accumulate(warp, warp + lane + 1, int64_t{0}), 1, bytes}));
+  }
+}
+
+// Warp 1 hands values to warp 0 without waiting for it, and warp 2 ends before the block's barrier.
+struct HandOver {
+  static constexpr int threads = 3 * warp_size;
+
+  int* out;
+
+  TEGULA_DEVICE void operator()() const {
+    const SharedArray<int> words{shared_memory()};
+    const int warp = warp_index();
+    const int lane = lane_index();
+    if (warp == 2) return;
+    if (warp == 1) {
+      words.store(lane, 7 * lane);
+      arrive_threads(3, 2 * warp_size);
+    } else {
+      sync_threads(3, 2 * warp_size);
+      const int mirrored = words.load(warp_size - 1 - lane);
+      sync_warp();
+      words.store(lane, mirrored + 1);
+    }
+    sync_block();
+    if (warp == 1) store_global(out + lane, words.load(lane));
+  }
+};
+
+TEST_F(KernelTest, NamedBarriersOrderSomeWarps) {
+  const Buffer<int> out(warp_size);
+  run(HandOver{out.data()}, {.shared_bytes = 256});
+  for (int i = 0; i < warp_size; ++i) EXPECT_EQ(out[i], 7 * (warp_size - 1 - i) + 1);
+}
+
+// Each block writes to the next one's memory and arrives at its barrier, then reads what the one after that received.
+struct Neighbours {
+  static constexpr int threads = warp_size;
+  static constexpr int cluster = 4;
+
+  int* out;
+
+  TEGULA_DEVICE void operator()() const {
+    const SharedArray<int> words{shared_memory()};
+    const Barrier written{words.at(threads)};
+    const Shared own = words.at(thread_index());
+    const int next = (cluster_rank() + 1) % cluster;
+    if (thread_index() == 0) written.init(threads);
+    sync_cluster();
+    store_shared(in_block(own, next), block_index() * 100 + thread_index());
+    written.arrive_in_block(next);
+    written.wait_for_cluster(0);
+    const int received = load_shared<int>(own);
+    sync_cluster();
+    const int fetched = load_shared<int>(in_block(own, (next + 1) % cluster));
+    arrive_cluster();
+    store_global(out + block_index() * threads + thread_index(), received * 1000 + fetched);
+    wait_cluster();
+  }
+};
+
+TEST_F(KernelTest, BlocksOfAClusterShareMemory) {
+  const Buffer<int> out(8 * warp_size);
+  run(Neighbours{out.data()}, {.blocks = 8, .shared_bytes = 512, .cluster = 4});
+  for (int i = 0; i < std::ssize(out); ++i) {
+    const int block = i / warp_size;
+    const auto sent_by = [&](int step) { return (block / 4 * 4 + (block + step) % 4) * 100 + i % warp_size; };
+    ASSERT_EQ(out[i], sent_by(3) * 1000 + sent_by(1)) << i;
+  }
+}
+
+// Blocks take tickets, and each ticket adds its number to the sum of the one before it.
+struct Chain {
+  static constexpr int threads = warp_size;
+  static constexpr int tickets = 40;
+
+  int* counters;  // The next ticket, the last block, the first block to come, then a flag for each ticket.
+  int* sums;
+
+  TEGULA_DEVICE void operator()() const {
+    allow_next_grid();
+    wait_for_previous_grid();
+    if (!elect_lane()) return;
+    int none = 0;
+    Atomic<int>(counters[1]).fetch_max(block_index() + block_count(), memory_order_relaxed);
+    Atomic<int>(counters[2]).compare_exchange_strong(none, 77, memory_order_acq_rel);
+    int* flags = counters + 3;
+    while (true) {
+      const int ticket = Atomic<int>(counters[0]).fetch_add(1, memory_order_relaxed);
+      if (ticket >= tickets) return;
+      while (ticket > 0 && Atomic<int>(flags[ticket - 1]).load(memory_order_acquire) == 0) pause();
+      store_global(sums + ticket, ticket + (ticket > 0 ? load_global(sums + ticket - 1) : 0));
+      Atomic<int>(flags[ticket]).store(1, memory_order_release);
+    }
+  }
+};
+
+TEST_F(KernelTest, BlocksWaitForEarlierTickets) {
+  const Buffer<int> counters(3 + Chain::tickets);
+  const Buffer<int> sums(Chain::tickets);
+  clear_memory(counters.data(), counters.size_bytes(), nullptr);
+  run(Chain{counters.data(), sums.data()}, {.blocks = 0});
+  EXPECT_EQ(counters[0], 0);
+  run(Chain{counters.data(), sums.data()}, {.blocks = 6, .overlap_previous = true});
+  EXPECT_EQ(counters[0], Chain::tickets + 6);
+  EXPECT_EQ(counters[1], 11);
+  EXPECT_EQ(counters[2], 77);
+  for (int i = 0; i < Chain::tickets; ++i) EXPECT_EQ(sums[i], i * (i + 1) / 2);
+}
+
+TEST_F(KernelTest, ImpossibleLaunchesThrow) {
+  EXPECT_THROW(launch(HandOver{}, {.blocks = int64_t{1} << 31}), InvalidArgument);
+  EXPECT_THROW(launch(HandOver{}, {.shared_bytes = 1 << 20}), DeviceError);
+  EXPECT_THROW(launch(HandOver{}, {.blocks = 3, .cluster = 2}), DeviceError);
+}
+
+}  // namespace
+}  // namespace tegula::tile

@@ -1,0 +1,166 @@
+// TMA loads, stores and multicast, and the ring of stages that they fill.
+#include "harness.h"
+
+namespace tegula::tile {
+namespace {
+
+// TMA and the threads each move the tile one way, so both must agree on the swizzle.
+template <class T, int Swizzle>
+struct TmaTrip {
+  using Element = T;
+  using Tile = SharedTile<T, 16, 256 / sizeof(T), Swizzle>;
+  static constexpr int threads = 64;
+  static constexpr int left = 16 / sizeof(T);
+
+  TmaView<Tile, 3> source;  // [rows, 2, columns]
+  TmaView<Tile, 3> target;
+  const T* fresh;
+  T* seen;
+
+  TEGULA_DEVICE void operator()() const {
+    const Tile loaded{shared_memory()};
+    const Tile stored{loaded.base + Tile::bytes};
+    const Barrier landed{stored.base + Tile::bytes};
+    if (thread_index() == 0) landed.init(1);
+    fill_tile<threads>(stored, fresh);
+    if (warp_index() == 1 && elect_lane()) {
+      source.prefetch_descriptor();
+      tma_prefetch(source, {0, 1, 0});
+      landed.arrive_and_expect(Tile::bytes);
+      tma_load(loaded, source, {-2, 1, left}, landed, Reuse::none);
+      tma_store(target, {3, 1, left}, stored);
+      commit_stores();
+      wait_stores_read();
+    }
+    landed.wait(0);
+    drain_tile<threads>(seen, loaded);
+  }
+};
+
+template <class Kernel>
+class TmaTest : public KernelTest {};
+
+using Trips =
+    testing::Types<TmaTrip<uint8_t, 128>, TmaTrip<uint16_t, 64>, TmaTrip<uint32_t, 32>, TmaTrip<uint16_t, 16>>;
+TYPED_TEST_SUITE(TmaTest, Trips);
+
+TYPED_TEST(TmaTest, LoadsZerosAndDropsStoresOutsideTheTensor) {
+  using T = typename TypeParam::Element;
+  using Tile = typename TypeParam::Tile;
+  constexpr int rows = 11, pitch = Tile::columns, left = TypeParam::left, columns = pitch - 3 * left;
+  const Buffer<T> source(rows * 2 * pitch, random_bits(1));
+  const Buffer<T> target(source.size());
+  const Buffer<T> fresh(16 * pitch, random_bits(2));
+  const Buffer<T> seen(fresh.size());
+  const auto view = [](const T* data) {
+    return TmaView<Tile, 3>({data, {rows, 2, columns}, {2 * pitch, pitch, 1}}, 0);
+  };
+  run(TypeParam{view(source.data()), view(target.data()), fresh.data(), seen.data()},
+      {.shared_bytes = 2 * Tile::bytes + Barrier::bytes});
+
+  for (int i = 0; i < 16 * pitch; ++i) {
+    const int row = i / pitch - 2, column = i % pitch + left;
+    ASSERT_EQ(seen[i], row >= 0 && row < rows && column < columns ? source[(2 * row + 1) * pitch + column] : 0) << i;
+  }
+  for (int i = 0; i < std::ssize(target); ++i) {
+    const int row = i / pitch / 2, column = i % pitch;
+    const bool written = i / pitch % 2 == 1 && row >= 3 && column >= left && column < columns;
+    ASSERT_EQ(target[i], written ? fresh[(row - 3) * pitch + column - left] : static_cast<T>(-1)) << i;
+  }
+}
+
+// Each block of a pair loads half of a tile for both.
+struct Multicast {
+  using Tile = SharedTile<uint32_t, 16, 64>;
+  using Part = SharedTile<uint32_t, 8, 64>;
+  static constexpr int threads = 32;
+
+  TmaView<Part, 2> source;
+  uint32_t* out;
+
+  TEGULA_DEVICE void operator()() const {
+    const Tile tile{shared_memory()};
+    const Barrier landed{tile.base + Tile::bytes};
+    if (thread_index() == 0) {
+      landed.init(1);
+      fence_shared_for_async();
+    }
+    sync_cluster();
+    if (elect_lane()) {
+      landed.arrive_and_expect(Tile::bytes);
+      tma_multicast(tile.part<8, 64>(8 * cluster_rank(), 0), source, {8 * block_index(), 0}, landed, 0b11);
+    }
+    landed.wait(0);
+    drain_tile<threads>(out + block_index() * 16 * 64, tile);
+    sync_cluster();
+  }
+};
+
+TEST_F(KernelTest, MulticastReachesEachBlockOfItsCluster) {
+  constexpr int tile = 16 * 64;
+  const Buffer<uint32_t> source(2 * tile, random_bits(1));
+  const Buffer<uint32_t> out(4 * tile);
+  run(Multicast{{{source.data(), {32, 64}, {64, 1}}, 0}, out.data()},
+      {.blocks = 4, .shared_bytes = Multicast::Tile::bytes + Barrier::bytes, .cluster = 2});
+  for (int i = 0; i < 4 * tile; ++i) ASSERT_EQ(out[i], source[i / tile / 2 * tile + i % tile]) << i;
+}
+
+// One warp loads rows into a ring, and two keep running sums of them, which leave by bulk stores.
+struct Ring {
+  static constexpr int width = 2 * warp_size;
+  static constexpr int threads = width + warp_size;
+  static constexpr int stages = 3;
+  static constexpr int rows = 10;
+  static constexpr int row_bytes = 4 * width;
+
+  const int* source;
+  int* out;
+
+  TEGULA_DEVICE void operator()() const {
+    const SharedArray<int> ring{shared_memory()};
+    const SharedArray<int> sums = ring.from(stages * width);
+    const StageBarriers full{sums.at(width)};
+    const StageBarriers empty{full.base + stages * Barrier::bytes};
+    const int own = thread_index();
+    if (own == 0) {
+      full.init(stages, 1);
+      empty.init(stages, 2);
+      fence_shared_for_async();
+    }
+    sync_block();
+
+    Cursor cursor;
+    for (int row = 0; own == width && row < rows; ++row, cursor.advance(stages)) {
+      empty.wait_previous_turn(cursor);
+      full[cursor].expect(row_bytes);
+      bulk_load(ring.at(cursor.stage * width), source + row * width, row_bytes, full[cursor]);
+      full[cursor].arrive();
+    }
+    for (int row = 0, sum = 0; own < width && row < rows; ++row, cursor.advance(stages)) {
+      full.wait(cursor);
+      sum += ring.load(cursor.stage * width + own);
+      empty[cursor].arrive_warp();
+      sync_threads(1, width);
+      sums.store(own, sum);
+      fence_shared_for_async();
+      sync_threads(1, width);
+      if (own == 0) {
+        bulk_store(out + row * width, sums.base, row_bytes);
+        commit_stores();
+        wait_stores();
+      }
+    }
+  }
+};
+
+TEST_F(KernelTest, StagesPassFromProducerToConsumers) {
+  const Buffer<int> source(Ring::rows * Ring::width, [](int i) { return i * i % 1000; });
+  const Buffer<int> out(source.size());
+  run(Ring{source.data(), out.data()}, {.shared_bytes = 2048});
+  for (int i = 0; i < std::ssize(out); ++i) {
+    ASSERT_EQ(out[i], source[i] + (i >= Ring::width ? out[i - Ring::width] : 0)) << i;
+  }
+}
+
+}  // namespace
+}  // namespace tegula::tile
