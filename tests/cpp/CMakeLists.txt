@@ -6,4 +6,24 @@ add_executable(api_tests ${api_tests})
 target_link_libraries(api_tests PRIVATE tegula tegula_options GTest::gtest_main)
 add_test(NAME api COMMAND api_tests)
 
+# The same binary on processors without AVX-512, and without AVX.
+find_program(QEMU qemu-${CMAKE_SYSTEM_PROCESSOR})
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  set(processors Haswell qemu64)
+  set(levels avx2 baseline)
+endif()
+foreach(processor level IN ZIP_LISTS processors levels)
+  add_test(NAME api_on_${level} COMMAND ${QEMU} -cpu ${processor} $<TARGET_FILE:api_tests> --gtest_filter=*CpuLevel*)
+  set_tests_properties(api_on_${level} PROPERTIES ENVIRONMENT EXPECTED_LEVEL=${level} DISABLED $<NOT:$<BOOL:${QEMU}>>)
+endforeach()
+
+# find_package(tegula), from another project.
+set(prefix ${CMAKE_CURRENT_BINARY_DIR}/installed)
+add_test(NAME install COMMAND ${CMAKE_COMMAND} --install ${PROJECT_BINARY_DIR} --prefix ${prefix})
+add_test(NAME package COMMAND ${CMAKE_CTEST_COMMAND}
+  --build-and-test ${CMAKE_CURRENT_SOURCE_DIR}/package ${CMAKE_CURRENT_BINARY_DIR}/package
+  --build-generator ${CMAKE_GENERATOR} --build-options -DCMAKE_PREFIX_PATH=${prefix} --test-command user)
+set_tests_properties(install PROPERTIES FIXTURES_SETUP installed)
+set_tests_properties(package PROPERTIES FIXTURES_REQUIRED installed)
+
 add_subdirectory(tile)

@@ -1,0 +1,90 @@
+"""How the CPU kernels share work among threads. What they compute is tested with each operation."""
+
+import pytest
+import torch
+
+import tegula
+from tegula.reference import mla as mla_reference
+from tegula.reference import ssd as ssd_reference
+
+LEVELS = [k.name for k in tegula.kernels() if (k.operation, k.device) == ("ssd_scan", "cpu")]
+
+
+def on_any_threads(compute):
+    """The tensors that `compute` returns, once they have the same bits on several thread counts."""
+    before = torch.get_num_threads()
+    results = []
+    try:
+        for threads in (1, 2, 19):
+            torch.set_num_threads(threads)
+            results.append(compute())
+    finally:
+        torch.set_num_threads(before)
+    for other in results[1:]:
+        torch.testing.assert_close(other, results[0], rtol=0, atol=0)
+    return results[0]
+
+
+def error(found, expected):
+    return ((found.double() - expected).norm() / expected.norm()).item()
+
+
+def scan_inputs(length, heads, head_dim, state, dtype, rate=0.01):
+    shapes = [(heads, head_dim), (heads,), (1, state), (1, state)]
+    x, dt, B, C = (torch.randn(1, length, *shape).to(dtype) for shape in shapes)
+    return x, dt.abs(), -rate * (0.5 + torch.rand(heads)), B, C
+
+
+@pytest.mark.parametrize("kernel", LEVELS)
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 2e-5), (torch.bfloat16, 3e-3)])
+@pytest.mark.parametrize(("heads", "head_dim"), [(1, 16), (3, 80)])
+def test_windows_of_one_head_run_in_parallel(kernel, dtype, limit, heads, head_dim):
+    # Sequences that span several windows of 256 tokens, start on an edge, and are empty. All update their slots in place.
+    inputs = scan_inputs(1500, heads, head_dim, 24, dtype)
+    pool = torch.randn(5, heads, head_dim, 24)
+
+    def scan(function, pool, **options):
+        saved = torch.zeros_like(pool)
+        out = function(
+            *inputs,
+            cu_seqlens=torch.tensor([0, 10, 768, 768, 800, 1500]),
+            initial_states=pool,
+            final_states=pool,
+            save_positions=torch.tensor([255, 256, 600, 790, 1499]),
+            saved_states=saved,
+            **options,
+        )
+        return out, pool, saved
+
+    out, *states = on_any_threads(lambda: scan(tegula.ssd_scan, pool.clone(), kernel=kernel))
+    expected_out, *expected_states = scan(ssd_reference.ssd_scan, pool.double())
+    assert error(out, expected_out) < limit
+    assert error(torch.cat(states), torch.cat(expected_states)) < 2e-5
+
+
+def test_a_slow_decay_does_not_drift():
+    # Rounded to float32, one token's decay is off by a third of its distance from 1, always the same way.
+    x, dt, A, B, C = scan_inputs(2**18, 1, 1, 1, torch.float32)
+    initial, final = torch.ones(2, 1, 1, 1, 1)
+    tegula.ssd_scan(0 * x, dt.fill_(1), A.fill_(-9e-8), B, C, initial_states=initial, final_states=final)
+    assert final.item() == pytest.approx((A.double() * 2**18).exp().item(), rel=2e-5)
+
+
+@pytest.mark.parametrize("kernel", LEVELS)
+def test_decode_runs_in_waves(kernel):
+    # More pieces than one wave holds, a request with the most pieces, and rows that fill more than one block.
+    lengths = torch.tensor([600, 33000, 0, *[300] * 20])
+    table = torch.randint(50, (len(lengths), 330))
+    q = torch.randn(len(lengths), 3, 23, 41, dtype=torch.bfloat16)
+    cache = torch.randn(50, 100, 1, 41, dtype=torch.bfloat16)
+    options = {"value_width": 33, "causal": True}
+
+    out, lse = on_any_threads(lambda: tegula.mla_decode(q, cache, lengths, table, **options, kernel=kernel))
+    expected_out, expected_lse = mla_reference.mla_decode(q, cache, lengths, table, **options)
+    assert max(error(out[i], expected_out[i]) for i in (0, 1, 22)) < 4e-3
+    torch.testing.assert_close(lse.double(), expected_lse, rtol=0, atol=1e-4)
+
+
+def test_the_callers_threads_keep_their_subnormals():
+    tegula.ssd_scan(*scan_inputs(512, 8, 64, 64, torch.float32))
+    assert (torch.full((2**17,), 1e-30) * 1e-10).view(torch.int32).ne(0).all()
