@@ -19,6 +19,12 @@ class Limits:
     """Bytes read plus bytes written."""
     flops_per_us: float
 
+    def __str__(self) -> str:
+        return (
+            f"reads {self.read_bytes_per_us / 1e3:.0f} GB/s, copies {self.copy_bytes_per_us / 1e3:.0f} GB/s, "
+            f"multiplies at {self.flops_per_us / 1e6:.3g} TFLOP/s"
+        )
+
     def floor_us(self, work: Work) -> float:
         """The larger of the memory time and the arithmetic time."""
         copied = 2 * min(work.read, work.written)
