@@ -22,6 +22,12 @@ struct Barrier {
   /// Arrives when this thread's `copy_async` calls so far have landed.
   TEGULA_DEVICE void arrive_after_copies() const { arch::barrier_arrive_after_copies(address); }
 
+  /// Makes the phase wait for those copies too, without arriving. This thread's own arrival comes after.
+  TEGULA_DEVICE void include_copies() const { arch::barrier_include_copies(address); }
+
+  /// `arrive_in_block` for a reader that frees a stage: cheaper, since it publishes no writes.
+  TEGULA_DEVICE void release_in_block(int rank) const { arch::barrier_release(in_block(address, rank)); }
+
   /// One arrival for the whole warp, after every lane's accesses.
   TEGULA_DEVICE void arrive_warp() const {
     sync_warp();

@@ -54,23 +54,25 @@ struct GlobalView {
   /// the corner lies past the tensor's end on any axis, and reaches at most 2^31 - 1 elements along each.
   [[nodiscard]] TEGULA_HOST_DEVICE Window<T> window(const int64_t (&corner)[Rank], int row_axis = Rank - 2) const {
     static_assert(Rank >= 2, "a window needs a tensor with at least two axes");
-    Window<T> window{data};
+    constexpr int nowhere = INT32_MIN / 2;  // No move brings this back inside, and none overflows it.
+    Window<T> window{data, 0, 0, 0};
     bool inside = true;
     TEGULA_UNROLL
     for (int axis = 0; axis < Rank; ++axis) {
       const int64_t left = sizes[axis] - corner[axis];
-      const auto reach = static_cast<int>(left > INT32_MAX ? INT32_MAX : left < -INT32_MAX ? -INT32_MAX : left);
+      const auto reach = static_cast<int>(left > INT32_MAX ? INT32_MAX : left < nowhere ? nowhere : left);
       window.corner += corner[axis] * strides[axis];
       if (axis == row_axis) {
         window.row_stride = strides[axis];
         window.rows = reach;
       } else if (axis == Rank - 1) {
         window.columns = reach;
-      } else {
-        inside = inside && left > 0;
+      } else if (left <= 0) {
+        inside = false;
       }
     }
-    return inside ? window : Window<T>{data};
+    if (!inside) window.rows = nowhere;
+    return window;
   }
 
   /// TMA takes a tensor that is not empty, whose address and strides are multiples of 16 bytes.

@@ -71,7 +71,12 @@ struct CopyGroups {
     store_global(out + threads + own, words.load(threads + own));
 
     copy_async<4>(words.at(2 * threads + own), source + 2 * threads + own);
-    landed.arrive_after_copies();
+    if (own % 2 == 0) {
+      landed.arrive_after_copies();
+    } else {
+      landed.include_copies();
+      landed.arrive();
+    }
     landed.wait(0);
     store_global(out + 3 * threads - 1 - own, words.load(3 * threads - 1 - own), Reuse::none);
   }

@@ -18,9 +18,10 @@ inline bool has_device() {
   return cudaGetDeviceCount(&devices) == cudaSuccess && devices > 0;
 }
 
+// In whole pieces of 16 bytes, since compute-sanitizer counts a part-filled `copy_async` at its full size.
 inline void* allocate(size_t bytes) {
   void* data = nullptr;
-  arch::check_status(cudaMallocHost(&data, bytes), "allocating");
+  arch::check_status(cudaMallocHost(&data, (bytes / 16 + 1) * 16), "allocating");
   return data;
 }
 

@@ -126,6 +126,7 @@ struct Chain {
   TEGULA_DEVICE void operator()() const {
     allow_next_grid();
     wait_for_previous_grid();
+    forget_cached_loads();
     if (!elect_lane()) return;
     int none = 0;
     Atomic<int>(counters[1]).fetch_max(block_index() + block_count(), memory_order_relaxed);

@@ -69,7 +69,7 @@ TYPED_TEST(TmaTest, LoadsZerosAndDropsStoresOutsideTheTensor) {
   }
 }
 
-// Each block of a pair loads half of a tile for both.
+// Each block of a pair loads half of a tile for both, twice over into one stage.
 struct Multicast {
   using Tile = SharedTile<uint32_t, 16, 64>;
   using Part = SharedTile<uint32_t, 8, 64>;
@@ -81,31 +81,39 @@ struct Multicast {
   TEGULA_DEVICE void operator()() const {
     const Tile tile{shared_memory()};
     const Barrier landed{tile.base + Tile::bytes};
+    const Barrier freed{landed.address + Barrier::bytes};
     if (thread_index() == 0) {
       landed.init(1);
+      freed.init(2 * threads);
       fence_shared_for_async();
     }
     sync_cluster();
-    if (elect_lane()) {
-      landed.arrive_and_expect(Tile::bytes);
-      tma_multicast(tile.part<8, 64>(8 * cluster_rank(), 0), source, {8 * block_index(), 0}, landed, 0b11);
+    for (int turn = 0; turn < 2; ++turn) {
+      freed.wait(turn ^ 1);
+      if (elect_lane()) {
+        landed.arrive_and_expect(Tile::bytes);
+        const int row = 32 * turn + 8 * block_index();
+        tma_multicast(tile.part<8, 64>(8 * cluster_rank(), 0), source, {row, 0}, landed, 0b11);
+      }
+      landed.wait(turn);
+      drain_tile<threads>(out + (4 * turn + block_index()) * 16 * 64, tile);
+      for (int rank = 0; rank < 2; ++rank) freed.release_in_block(rank);
     }
-    landed.wait(0);
-    drain_tile<threads>(out + block_index() * 16 * 64, tile);
     sync_cluster();
   }
 };
 
 TEST_F(KernelTest, MulticastReachesEachBlockOfItsCluster) {
   constexpr int tile = 16 * 64;
-  const Buffer<uint32_t> source(2 * tile, random_bits(1));
-  const Buffer<uint32_t> out(4 * tile);
-  run(Multicast{{{source.data(), {32, 64}, {64, 1}}, 0}, out.data()},
-      {.blocks = 4, .shared_bytes = Multicast::Tile::bytes + Barrier::bytes, .cluster = 2});
-  for (int i = 0; i < 4 * tile; ++i) ASSERT_EQ(out[i], source[i / tile / 2 * tile + i % tile]) << i;
+  const Buffer<uint32_t> source(4 * tile, random_bits(1));
+  const Buffer<uint32_t> out(8 * tile);
+  run(Multicast{{{source.data(), {64, 64}, {64, 1}}, 0}, out.data()},
+      {.blocks = 4, .shared_bytes = Multicast::Tile::bytes + 2 * Barrier::bytes, .cluster = 2});
+  for (int i = 0; i < 8 * tile; ++i) ASSERT_EQ(out[i], source[i / tile / 2 * tile + i % tile]) << i;
 }
 
 // One warp loads rows into a ring, and two keep running sums of them, which leave by bulk stores.
+template <bool ArriveByWarp>
 struct Ring {
   static constexpr int width = 2 * warp_size;
   static constexpr int threads = width + warp_size;
@@ -124,7 +132,7 @@ struct Ring {
     const int own = thread_index();
     if (own == 0) {
       full.init(stages, 1);
-      empty.init(stages, 2);
+      empty.init(stages, ArriveByWarp ? 2 : width);
       fence_shared_for_async();
     }
     sync_block();
@@ -132,6 +140,7 @@ struct Ring {
     Cursor cursor;
     for (int row = 0; own == width && row < rows; ++row, cursor.advance(stages)) {
       empty.wait_previous_turn(cursor);
+      prefetch_bytes(source + row * width, row_bytes);
       full[cursor].expect(row_bytes);
       bulk_load(ring.at(cursor.stage * width), source + row * width, row_bytes, full[cursor]);
       full[cursor].arrive();
@@ -139,7 +148,7 @@ struct Ring {
     for (int row = 0, sum = 0; own < width && row < rows; ++row, cursor.advance(stages)) {
       full.wait(cursor);
       sum += ring.load(cursor.stage * width + own);
-      empty[cursor].arrive_warp();
+      ArriveByWarp ? empty[cursor].arrive_warp() : empty[cursor].arrive();
       sync_threads(1, width);
       sums.store(own, sum);
       fence_shared_for_async();
@@ -153,7 +162,8 @@ struct Ring {
   }
 };
 
-TEST_F(KernelTest, StagesPassFromProducerToConsumers) {
+template <class Ring>
+void check_ring() {
   const Buffer<int> source(Ring::rows * Ring::width, [](int i) { return i * i % 1000; });
   const Buffer<int> out(source.size());
   run(Ring{source.data(), out.data()}, {.shared_bytes = 2048});
@@ -161,6 +171,9 @@ TEST_F(KernelTest, StagesPassFromProducerToConsumers) {
     ASSERT_EQ(out[i], source[i] + (i >= Ring::width ? out[i - Ring::width] : 0)) << i;
   }
 }
+
+TEST_F(KernelTest, StagesAreFreedByEachThread) { check_ring<Ring<false>>(); }
+TEST_F(KernelTest, StagesAreFreedByEachWarp) { check_ring<Ring<true>>(); }
 
 }  // namespace
 }  // namespace tegula::tile

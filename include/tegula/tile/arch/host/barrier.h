@@ -26,10 +26,13 @@ inline void barrier_arrive_expect(Shared barrier, int bytes) {
   settle(host::count_in(*host::self->block, barrier, 1, bytes));
 }
 
-[[gnu::noinline]] inline void barrier_arrive_after_copies(Shared barrier) {
-  host::MemoryBarrier& state = host::count_in(*host::self->block, barrier, 1, 0);
-  state.copies.emplace_back(host::self, host::self->copies_started);
-  settle(state);
+[[gnu::noinline]] inline void barrier_include_copies(Shared barrier) {
+  host::count_in(*host::self->block, barrier, 0, 0).copies.emplace_back(host::self, host::self->copies_started);
+}
+
+inline void barrier_arrive_after_copies(Shared barrier) {
+  barrier_include_copies(barrier);
+  barrier_arrive(barrier);
 }
 
 [[gnu::noinline]] inline void barrier_wait(Shared barrier, int parity) {
@@ -62,6 +65,8 @@ inline bool elect_lane() {
 }
 
 inline void wait_for_previous_grid() { host::self->block->waited_for_grid = true; }
+
+inline void forget_cached_loads() {}
 
 inline void allow_next_grid() {}
 

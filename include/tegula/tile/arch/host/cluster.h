@@ -21,6 +21,8 @@ inline void barrier_arrive(ClusterShared barrier) {
   settle(host::count_in(host::owner(barrier), host::local(barrier), 1, 0));
 }
 
+inline void barrier_release(ClusterShared barrier) { barrier_arrive(barrier); }
+
 inline void barrier_wait_cluster(Shared barrier, int parity) { barrier_wait(barrier, parity); }
 
 }  // namespace arch

@@ -153,6 +153,8 @@ inline void prefetch_tensor_map(const TensorMap& /*map*/) {}
 
 }  // namespace arch
 
+inline void prefetch_bytes(const void* source, int bytes) { host::check_bulk(source, bytes); }
+
 inline void commit_stores() { ++host::self->store_groups.committed; }
 
 template <int Pending = 0>

@@ -53,10 +53,13 @@ TEGULA_DEVICE T load_global(const T* address, Reuse reuse = Reuse::normal) {
 template <class T>
 TEGULA_DEVICE void store_global(T* address, T value, Reuse reuse = Reuse::normal) {
   auto* target = reinterpret_cast<arch::Word<T>*>(address);
+  const auto word = std::bit_cast<arch::Word<T>>(value);
   if (reuse == Reuse::none) {
-    __stcs(target, std::bit_cast<arch::Word<T>>(value));
+    __stcs(target, word);
+  } else if constexpr (sizeof(T) > 4) {
+    __stwb(target, word);  // The compiler may split an assignment into words.
   } else {
-    *target = std::bit_cast<arch::Word<T>>(value);
+    *target = word;
   }
 }
 

@@ -29,6 +29,11 @@ TEGULA_DEVICE void barrier_arrive_after_copies(Shared barrier) {
   cuda::ptx::cp_async_mbarrier_arrive_noinc(pointer<uint64_t>(barrier));
 }
 
+/// The phase also waits for this thread's `copy_async` calls so far. This is not an arrival.
+TEGULA_DEVICE void barrier_include_copies(Shared barrier) {
+  cuda::ptx::cp_async_mbarrier_arrive(pointer<uint64_t>(barrier));
+}
+
 /// Waits until the phase of this parity is over. Parity 1 passes at once on a new barrier.
 TEGULA_DEVICE void barrier_wait(Shared barrier, int parity) {
   while (!cuda::ptx::mbarrier_try_wait_parity(pointer<uint64_t>(barrier), static_cast<uint32_t>(parity))) {
@@ -50,6 +55,9 @@ TEGULA_DEVICE bool elect_lane() {
 
 /// With `Launch::overlap_previous`: returns when the grid before this one has finished and its writes are visible.
 TEGULA_DEVICE void wait_for_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+/// Drops what this multiprocessor's L1 cache holds, so that later loads see what other multiprocessors have written.
+TEGULA_DEVICE void forget_cached_loads() { asm volatile("fence.acquire.gpu;" ::: "memory"); }
 
 /// Lets a next grid that overlaps this one take multiprocessors as they come free.
 TEGULA_DEVICE void allow_next_grid() { asm volatile("griddepcontrol.launch_dependents;"); }

@@ -19,6 +19,11 @@ TEGULA_DEVICE void barrier_arrive(ClusterShared barrier) {
   asm volatile("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];" ::"r"(barrier.address) : "memory");
 }
 
+/// A cheaper arrival, which does not make this thread's writes visible to the other block.
+TEGULA_DEVICE void barrier_release(ClusterShared barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier.address) : "memory");
+}
+
 /// `barrier_wait`, which also makes visible what other blocks wrote before they arrived.
 TEGULA_DEVICE void barrier_wait_cluster(Shared barrier, int parity) {
   while (!cuda::ptx::mbarrier_try_wait_parity(cuda::ptx::sem_acquire, cuda::ptx::scope_cluster,
