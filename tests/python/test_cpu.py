@@ -39,7 +39,7 @@ def scan_inputs(length, heads, head_dim, state, dtype, rate=0.01):
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 2e-5), (torch.bfloat16, 3e-3)])
 @pytest.mark.parametrize(("heads", "head_dim"), [(1, 16), (3, 80)])
 def test_windows_of_one_head_run_in_parallel(kernel, dtype, limit, heads, head_dim):
-    # Sequences that span several windows of 256 tokens, start on an edge, and are empty. All update their slots in place.
+    # Sequences that span windows of 256 tokens, start on an edge, or are empty. All update their slots in place.
     inputs = scan_inputs(1500, heads, head_dim, 24, dtype)
     pool = torch.randn(5, heads, head_dim, 24)
 
