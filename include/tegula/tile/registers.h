@@ -11,7 +11,7 @@ struct Row {
   int number;
   int slot;  ///< A constant once loops are unrolled.
 
-  TEGULA_DEVICE operator int() const { return number; }  // NOLINT(google-explicit-constructor)
+  TEGULA_DEVICE operator int() const { return number; }  // NOLINT(misc-explicit-constructor)
 };
 
 /// Likewise for a column.
@@ -19,7 +19,7 @@ struct Column {
   int number;
   int slot;
 
-  TEGULA_DEVICE operator int() const { return number; }  // NOLINT(google-explicit-constructor)
+  TEGULA_DEVICE operator int() const { return number; }  // NOLINT(misc-explicit-constructor)
 };
 
 /// Rows dealt in strips to `Warps` consecutive warps, the first of which has an index that `Warps` divides.

@@ -20,4 +20,4 @@ endif()
 
 add_test(NAME tile_impossible_shapes COMMAND ${CMAKE_COMMAND}
   -DCOMPILER=${CMAKE_CXX_COMPILER} -DINCLUDE=${PROJECT_SOURCE_DIR}/include
-  -DSOURCE=${CMAKE_CURRENT_SOURCE_DIR}/impossible_shapes.cpp -P ${CMAKE_CURRENT_SOURCE_DIR}/expect_errors.cmake)
+  -DSOURCE=${CMAKE_CURRENT_SOURCE_DIR}/impossible_shapes.h -P ${CMAKE_CURRENT_SOURCE_DIR}/expect_errors.cmake)

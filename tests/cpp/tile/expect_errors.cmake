@@ -1,5 +1,5 @@
 # Compiles SOURCE with COMPILER, and fails unless each of its "// error:" comments is in a failed assertion.
-execute_process(COMMAND ${COMPILER} -std=c++20 -fsyntax-only -I${INCLUDE} ${SOURCE} ERROR_VARIABLE output)
+execute_process(COMMAND ${COMPILER} -std=c++20 -fsyntax-only -I${INCLUDE} -xc++ ${SOURCE} ERROR_VARIABLE output)
 file(STRINGS ${SOURCE} comments REGEX "^ *// error: ")
 if(NOT comments)
   message(FATAL_ERROR "${SOURCE} expects no errors")

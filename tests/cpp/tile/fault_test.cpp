@@ -277,6 +277,15 @@ TEST(HostTarget, ChecksBarriers) {
   }));
 }
 
+TEST(HostTarget, KnowsThatARelaxedArrivalPublishesNoData) {
+  EXPECT_TRUE(reports("race: load_shared", [] {
+    words.store(thread_index(), 0);
+    arrive_cluster_relaxed();
+    wait_cluster();
+    (void)words.load(63 - thread_index());
+  }));
+}
+
 TEST(HostTarget, ReportsWhatWouldHang) {
   const Buffer<int> flag(1);
   EXPECT_TRUE(reports("threads 0-63 wait for named barrier 2", [] { sync_threads(2, 96); }));

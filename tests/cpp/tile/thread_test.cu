@@ -92,7 +92,8 @@ struct Neighbours {
     const Shared own = words.at(thread_index());
     const int next = (cluster_rank() + 1) % cluster;
     if (thread_index() == 0) written.init(threads);
-    sync_cluster();
+    arrive_cluster_relaxed();
+    wait_cluster();
     store_shared(in_block(own, next), block_index() * 100 + thread_index());
     written.arrive_in_block(next);
     written.wait_for_cluster(0);

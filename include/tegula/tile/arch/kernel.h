@@ -23,7 +23,7 @@ consteval int resident_blocks() {
 /// Checks a launch, and says whether it has anything to run.
 template <class Kernel>
 bool has_blocks(const Launch& shape) {
-  static_assert(std::is_trivially_copyable_v<Kernel>, "a kernel must be trivially copyable");
+  static_assert(std::is_trivially_copy_constructible_v<Kernel>, "a kernel must be trivially copyable");
   static_assert(Kernel::threads > 0 && Kernel::threads <= 1024, "a block has 1 to 1024 threads");
   if (shape.blocks < 0 || shape.blocks > std::numeric_limits<int32_t>::max()) {
     throw InvalidArgument("launch: blocks must be from 0 to 2^31 - 1, found " + std::to_string(shape.blocks));

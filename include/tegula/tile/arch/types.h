@@ -63,12 +63,12 @@ struct MatrixDescriptor {
   uint64_t bits;
 
   TEGULA_HOST_DEVICE constexpr MatrixDescriptor(Shared start, int leading_bytes, int stride_bytes, int swizzle_bytes)
-      : bits((start.address & 0x3ffff) >> 4 | uint64_t(leading_bytes >> 4) << 16 | uint64_t(stride_bytes >> 4) << 32 |
-             uint64_t(swizzle_bytes == 128  ? 1
-                      : swizzle_bytes == 64 ? 2
-                      : swizzle_bytes == 32 ? 3
-                                            : 0)
-                 << 62) {}
+      : bits((start.address & 0x3ffff) >> 4 | static_cast<uint64_t>(leading_bytes >> 4) << 16 |
+             static_cast<uint64_t>(stride_bytes >> 4) << 32 | swizzle_mode(swizzle_bytes) << 62) {}
+
+  TEGULA_HOST_DEVICE static constexpr uint64_t swizzle_mode(int bytes) {
+    return bytes == 128 ? 1 : bytes == 64 ? 2 : bytes == 32 ? 3 : 0;
+  }
 
   /// The start is in the low word, so a step through a tile costs one 32-bit addition.
   TEGULA_HOST_DEVICE constexpr MatrixDescriptor operator+(int bytes) const {

@@ -13,6 +13,14 @@ inline Block& owner(ClusterShared address) {
 
 inline Shared local(ClusterShared address) { return {address.address & 0xffffff}; }
 
+[[gnu::noinline]] inline void count_in_cluster(Clock& published) {
+  Cluster& cluster = *self->block->cluster;
+  if (self->cluster_arrivals++ > cluster.phase) fault({"arrive_cluster comes twice with no wait between"});
+  release(*self->warp, published);
+  ++cluster.arrived;
+  settle(cluster);
+}
+
 }  // namespace host
 
 namespace arch {
@@ -29,13 +37,9 @@ inline void barrier_wait_cluster(Shared barrier, int parity) { barrier_wait(barr
 
 inline int cluster_rank() { return host::self->block->rank; }
 
-[[gnu::noinline]] inline void arrive_cluster() {
-  host::Cluster& cluster = *host::self->block->cluster;
-  if (host::self->cluster_arrivals++ > cluster.phase) host::fault({"arrive_cluster comes twice with no wait between"});
-  release(*host::self->warp, cluster.gathered);
-  ++cluster.arrived;
-  settle(cluster);
-}
+inline void arrive_cluster() { host::count_in_cluster(host::self->block->cluster->gathered); }
+
+inline void arrive_cluster_relaxed() { host::count_in_cluster(host::self->block->cluster->inits_gathered); }
 
 [[gnu::noinline]] inline void wait_cluster() {
   host::Cluster& cluster = *host::self->block->cluster;
@@ -44,6 +48,7 @@ inline int cluster_rank() { return host::self->block->rank; }
     host::suspend({"the cluster's barrier"});
   }
   host::self->warp->known.merge(cluster.completed);
+  host::self->warp->known_inits.merge(cluster.inits_gathered);
 }
 
 inline ClusterShared in_block(Shared address, int rank) {

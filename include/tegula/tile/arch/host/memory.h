@@ -97,6 +97,7 @@ using std::memory_order_acquire;
 using std::memory_order_relaxed;
 using std::memory_order_release;
 
+// NOLINTBEGIN(modernize-use-nodiscard): an update need not read what it replaces.
 /// Fibers change places only where they choose to, so plain accesses are atomic.
 template <class T>
 class Atomic {
@@ -138,6 +139,7 @@ class Atomic {
 
   T& value_;
 };
+// NOLINTEND(modernize-use-nodiscard)
 
 template <int Bytes>
 void copy_async(Shared target, const void* source, int valid_bytes = Bytes) {

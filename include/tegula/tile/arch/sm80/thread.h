@@ -41,7 +41,7 @@ TEGULA_DEVICE T shuffle_up(T value, int distance) {
 }
 
 /// Bit l is lane l's vote.
-TEGULA_DEVICE uint64_t ballot(bool vote) { return __ballot_sync(~0U, vote); }
+TEGULA_DEVICE uint64_t ballot(bool vote) { return __ballot_sync(~0U, vote ? 1 : 0); }
 
 /// Byte i of the result is the byte of `high:low` that digit i of the hexadecimal `selector` names, 0 to 7.
 TEGULA_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {

@@ -39,6 +39,11 @@ TEGULA_DEVICE int cluster_rank() { return static_cast<int>(cuda::ptx::get_sreg_c
 TEGULA_DEVICE void arrive_cluster() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
 TEGULA_DEVICE void wait_cluster() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
 
+/// A cheaper `arrive_cluster`, which publishes only the mbarriers that this thread has initialized.
+TEGULA_DEVICE void arrive_cluster_relaxed() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
 /// The same place in the block of rank `rank`.
 TEGULA_DEVICE ClusterShared in_block(Shared address, int rank) {
   uint32_t mapped;

@@ -57,9 +57,11 @@ TEGULA_DEVICE void tma_prefetch(const TensorMap& map, const int (&at)[Rank], Reu
 
 /// Stores a box. Elements outside the tensor are dropped.
 template <int Rank>
-TEGULA_DEVICE void tma_store(const TensorMap& map, const int (&at)[Rank], Shared source,
-                             Reuse reuse){TEGULA_TMA("tensor", ".global.shared::cta.bulk_group.L2::cache_hint", "",
-                                                     ", [%6], %7", "r"(source.address), "l"(cache_policy(reuse)))}
+TEGULA_DEVICE void tma_store(const TensorMap& map, const int (&at)[Rank], Shared source, Reuse reuse) {
+  const uint64_t policy = cache_policy(reuse);
+  TEGULA_TMA("tensor", ".global.shared::cta.bulk_group.L2::cache_hint", "", ", [%6], %7", "r"(source.address),
+             "l"(policy))
+}
 #undef TEGULA_TMA
 #undef TEGULA_TMA_RANK
 

@@ -75,8 +75,9 @@ inline void settle(Cluster& cluster) {
   const uint32_t offset = shared_offset(block, address, 8, 8, "an mbarrier");
   const auto found = block.barriers.find(offset);
   if (found == block.barriers.end()) fault({"race: the mbarrier at byte ", offset, " is used before its init"});
-  if (!agent_of(*self).comes_after(found->second.init)) {
-    report_race(block, "an mbarrier", offset, found->second.init, " initialized");
+  const Access init = found->second.init;
+  if (init.time > self->warp->known_inits[init.actor] && !agent_of(*self).comes_after(init)) {
+    report_race(block, "an mbarrier", offset, init, " initialized");
   }
   return found->second;
 }

@@ -13,10 +13,10 @@ struct Phrase {
   const char* text = nullptr;
   int64_t number = 0;
 
-  Phrase(const char* words) : text(words) {}                 // NOLINT(google-explicit-constructor)
-  Phrase(const std::string& words) : text(words.c_str()) {}  // NOLINT(google-explicit-constructor)
+  Phrase(const char* words) : text(words) {}                 // NOLINT(misc-explicit-constructor)
+  Phrase(const std::string& words) : text(words.c_str()) {}  // NOLINT(misc-explicit-constructor)
   template <std::integral T>
-  Phrase(T value) : number(static_cast<int64_t>(value)) {}  // NOLINT(google-explicit-constructor)
+  Phrase(T value) : number(static_cast<int64_t>(value)) {}  // NOLINT(misc-explicit-constructor)
 };
 
 [[gnu::cold, gnu::noinline]] inline std::string join(std::initializer_list<Phrase> phrases) {

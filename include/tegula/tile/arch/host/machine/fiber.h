@@ -38,6 +38,7 @@ class Fiber : public Continuation {
   Fiber(void (*body)(), int number)
       : stack_(mmap(nullptr, stack_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)) {
     if (stack_ == MAP_FAILED) throw std::bad_alloc();
+    madvise(stack_, stack_bytes, MADV_NOHUGEPAGE);
     const size_t usable = stack_bytes - sizeof(ucontext_t) - static_cast<size_t>(number % 128) * 320;
     start_ = new (static_cast<std::byte*>(stack_) + usable) ucontext_t;
     getcontext(start_);

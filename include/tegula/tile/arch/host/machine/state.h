@@ -122,7 +122,8 @@ struct Warp {
 
   Actor actor = 0;
   uint32_t time = 1;
-  Clock known;  ///< Its own entry is the last time that all its lanes are sure of.
+  Clock known;        ///< Its own entry is the last time that all its lanes are sure of.
+  Clock known_inits;  ///< More that it knows, but only of the inits of mbarriers.
 
   int registers = 0;
   std::map<const void*, AccessSite> sites;
@@ -212,6 +213,7 @@ struct Cluster {
   uint32_t phase = 0;
   Clock gathered;
   Clock completed;
+  Clock inits_gathered;  ///< From relaxed arrivals.
   std::vector<Thread*> waiting;
 
   Actor add_actor(ActorInfo info) {
