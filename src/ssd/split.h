@@ -17,6 +17,7 @@ struct Run {
   int initial_slot;  ///< The other two get the state after the run.
   int final_slot;
   int saved_slot;
+  bool outlasts;  ///< The sequence goes on past the window.
 };
 
 /// `search(begin, end, test)` gives the first index in [begin, end) that passes the test, or `end`.
@@ -51,6 +52,7 @@ class Runs {
   TEGULA_HOST_DEVICE Run next() {
     const int end = std::min(std::min(sequence_end_, to_), save_end_);
     Run run{token_, end, opens_, opens_ ? slot_in(problem_.initial, token_ == 0) : no_slot, no_slot, no_slot};
+    run.outlasts = sequence_end_ > to_;
     token_ = end;
     opens_ = false;
 

@@ -16,7 +16,7 @@ using ssd::Problem;
 const Operation<Problem> scan_kernels("ssd_scan",
                                       {
 #if TEGULA_WITH_GPU
-                                          &ssd::scan_gpu,
+                                          &ssd::scan_sm90, &ssd::scan_gpu,
 #endif
                                       },
                                       cpu::kernels<Problem>());

@@ -1,0 +1,144 @@
+// The masker warpgroup works out how a chunk's tokens reach each other:
+//
+//   mask[i][j] = (C[i] . B[j]) * 2^(c[i] - c[j]) * d[j]   for j <= i, else 0.
+//
+// The dot products are the same for every head of a group, so they stay in registers for all the block's masks.
+#pragma once
+
+#include "ssd/sm90_block.h"
+#include "ssd/sm90_range.h"
+
+namespace tegula::ssd::sm90 {
+
+template <class Block>
+class Masker {
+ public:
+  TEGULA_DEVICE explicit Masker(const Block& block) : block_(block) {}
+
+  TEGULA_DEVICE void run() const {
+    if constexpr (Block::has_output) clear_masks();
+    for (Chunks<Block> chunks(block_); chunks.any(); chunks.next_run()) {
+      do {
+        Block::loaded().wait(chunks.stage);
+        if (chunks.count() < chunk_tokens) clear_tail(chunks);
+        if constexpr (Block::has_output) write_masks(chunks);
+        sync_warp();
+        if (elect_lane()) {
+          Block::masked()[chunks.stage].arrive();
+          Block::done()[chunks.stage].arrive();
+        }
+      } while (chunks.next_chunk());
+    }
+  }
+
+ private:
+  using T = typename Block::Element;
+  using Dots = Accumulator<chunk_tokens, chunk_tokens, warpgroup_warps>;
+  using PerToken = PerRow<chunk_tokens, warpgroup_warps>;
+  using Square = Accumulator<chunk_tokens, mask_square, warpgroup_warps>;
+  using MaskSquare = Operand<T, chunk_tokens, mask_square, warpgroup_warps>;
+  static constexpr int squares = chunk_tokens / mask_square;
+  static constexpr int barrier_name = 1;
+
+  template <class Tile>
+  TEGULA_DEVICE static void clear_rows(Tile tile, int first_row) {
+    using Zeros = Vector<typename Tile::Element, 8>;
+    const int thread = thread_index() % warpgroup_size;
+    TEGULA_NO_UNROLL
+    for (int piece = first_row * (Tile::columns / 8) + thread; piece < Tile::bytes / 16; piece += warpgroup_size) {
+      store_shared(tile.at(piece / (Tile::columns / 8), piece % (Tile::columns / 8) * 8), Zeros{});
+    }
+  }
+
+  // Squares above the diagonal are never written again.
+  TEGULA_DEVICE void clear_masks() const {
+    for (int stage = 0; stage < block_.stages; ++stage) {
+      for (int mask = 0; mask < block_.schedule.masks(); ++mask) clear_rows(block_.mask_tile({stage}, mask), 0);
+    }
+    sync_threads(barrier_name, warpgroup_size);
+  }
+
+  // The rows past a short chunk belong to another sequence. A zero weight would not stop their Inf or NaN.
+  TEGULA_DEVICE void clear_tail(const Chunks<Block>& chunks) const {
+    clear_rows(block_.b_tile(chunks.stage), chunks.count());
+    for (int slab = 0; slab < chunks.span.slabs; ++slab) clear_rows(block_.x_tile(chunks.stage, slab), chunks.count());
+    fence_shared_for_async();
+    sync_threads(barrier_name, warpgroup_size);
+  }
+
+  TEGULA_DEVICE void write_masks(const Chunks<Block>& chunks) const {
+    Dots dots;
+    start_product(dots, block_.c_tile(chunks.stage), transposed(block_.b_tile(chunks.stage)), false);
+    commit_products();
+    Block::weighed().wait(chunks.weights);
+    wait_products(dots);
+
+    PerToken scale;
+    if constexpr (needs_scaling<T>) normalize(dots, scale);
+
+    // This warp's square on the diagonal takes the place of the last square, which no other warp needs.
+    Square diagonal;
+    for_each(diagonal, [&](Row i, Column j, float& dot) {
+      TEGULA_UNROLL
+      for (int index = 0; index < squares; ++index) {
+        const float candidate = dots(i, shifted<mask_square>(j, index));
+        dot = index == 0 || index <= strip_ ? candidate : dot;
+      }
+    });
+
+    TEGULA_NO_UNROLL
+    for (int mask = 0; mask < std::min(chunks.span.slabs, block_.schedule.masks()); ++mask) {
+      const Weights weights = Block::weights(chunks.weights, mask);
+      write_mask(block_.mask_tile(chunks.stage, mask), dots, diagonal, weights);
+      if (needs_scaling<T> && holds_first_copy(scale)) {
+        const auto step_scale = load_shared<float>(weights.step_scale());
+        for_each(scale, [&](Row i, float value) { weights.mask_scale().store(i, value * step_scale); });
+      }
+    }
+    fence_shared_for_async();
+  }
+
+  TEGULA_DEVICE static void normalize(Dots& dots, PerToken& scale) {
+    fill(scale, 0);
+    for_each(dots, [&](Row i, Column j, float dot) { scale[i] = fmaxf(scale[i], j <= i ? fabsf(dot) : 0); });
+    reduce_copies(scale, Max{});
+    for_each(scale, [](Row, float& value) { value = scale_for<14>(value); });
+    for_each(dots, [&](Row i, Column, float& dot) { dot *= inverse_of_scale(scale[i]); });
+  }
+
+  // Each warp writes its strip of rows, up to the diagonal. Left of that, the decay from j to i is the product of two
+  // that meet at the end of j's square, so that it takes no exponential for each element.
+  TEGULA_DEVICE void write_mask(typename Block::MaskTile target, const Dots& dots, const Square& diagonal,
+                                Weights weights) const {
+    PerToken later;
+    PerColumn<mask_square> earlier;
+    PerColumn<mask_square> step;
+    load(later, weights.log_decay());
+    load(earlier, weights.log_decay().from(strip_ * mask_square));
+    load(step, weights.step().from(strip_ * mask_square));
+    MaskSquare parts[squares];
+    generate(parts[squares - 1], [&](Row i, Column j) {
+      const float value = diagonal(i, j) * step[j] * power_of_two(later[i] - earlier[j]);
+      return j <= i % mask_square ? value : 0;
+    });
+    TEGULA_UNROLL
+    for (int index = 0; index < squares - 1; ++index) {
+      const float square_end = weights.log_decay().load((index + 1) * mask_square - 1);
+      PerToken decay;
+      for_each(decay, [&](Row i, float& value) { value = power_of_two(later[i] - square_end); });
+      load(step, weights.carried_step().from(index * mask_square));
+      generate(parts[index], [&](Row i, Column j) { return dots(i, shifted<mask_square>(j, index)) * step[j] * decay[i]; });
+    }
+
+    store(target, parts[squares - 1], 0, strip_ * mask_square);
+    TEGULA_UNROLL
+    for (int index = 0; index < squares - 1; ++index) {
+      if (index < strip_) store(target, parts[index], 0, index * mask_square);
+    }
+  }
+
+  const Block& block_;
+  int strip_ = warp_index() % warpgroup_warps;
+};
+
+}  // namespace tegula::ssd::sm90

@@ -1,0 +1,168 @@
+// A weigher warp turns one slab's dt into its `Weights`. It takes several chunks at once, eight tokens to a lane, so
+// that one wait for memory serves them all.
+#pragma once
+
+#include "ssd/sm90_block.h"
+#include "ssd/sm90_range.h"
+
+namespace tegula::ssd::sm90 {
+
+constexpr int lane_tokens = 8;
+constexpr int chunk_lanes = chunk_tokens / lane_tokens;
+constexpr int weighing_batch = warp_size / chunk_lanes;
+
+/// One value for each of a lane's tokens.
+struct LaneValues {
+  float values[lane_tokens];
+
+  template <class Value>
+  TEGULA_DEVICE static LaneValues from(Value value) {
+    LaneValues result;
+    TEGULA_UNROLL
+    for (int i = 0; i < lane_tokens; ++i) result.values[i] = value(i);
+    return result;
+  }
+
+  TEGULA_DEVICE float operator[](int i) const { return values[i]; }
+
+  TEGULA_DEVICE void store(SharedArray<float> target) const {
+    TEGULA_UNROLL
+    for (int i = 0; i < lane_tokens; i += 4) {
+      store_shared(target.at(lane_index() % chunk_lanes * lane_tokens + i),
+                   Vector<float, 4>{{values[i], values[i + 1], values[i + 2], values[i + 3]}});
+    }
+  }
+
+  /// For float16, divides the chunk's values by a scale that brings them below 1, and returns that scale.
+  template <class T>
+  TEGULA_DEVICE float normalize() {
+    if constexpr (!needs_scaling<T>) return 1;
+    float largest = 0;
+    TEGULA_UNROLL
+    for (const float value : values) largest = fmaxf(largest, fabsf(value));
+    const float scale = scale_for<0>(reduce_lanes<chunk_lanes - 1>(largest, Max{}));
+    *this = from([&](int i) { return values[i] * inverse_of_scale(scale); });
+    return scale;
+  }
+
+  /// The last value of each stretch of `Tokens` tokens, for all the lanes that hold it.
+  template <int Tokens>
+  [[nodiscard]] TEGULA_DEVICE float last_of() const {
+    return shuffle(values[lane_tokens - 1], lane_index() | (Tokens / lane_tokens - 1));
+  }
+
+  /// Running sums over the chunk.
+  [[nodiscard]] TEGULA_DEVICE LaneValues summed() const {
+    float sum = 0;
+    const LaneValues own = from([&](int i) { return sum += values[i]; });
+    const int place = lane_index() % chunk_lanes;
+    TEGULA_UNROLL
+    for (int distance = 1; distance < chunk_lanes; distance *= 2) {
+      const float below = shuffle_up(sum, distance);
+      if (place >= distance) sum += below;
+    }
+    const float before = shuffle_up(sum, 1);
+    return from([&](int i) { return (place > 0 ? before : 0) + own[i]; });
+  }
+};
+
+/// A lane's part of dt as it lies in memory. Nothing waits for the loads until it is widened.
+struct RawDt {
+  uint32_t words[lane_tokens] = {};
+
+  TEGULA_DEVICE RawDt(const View<3>& dt, int row, int token, int head, int count) {
+    const auto load = [&](const auto* first) {
+      TEGULA_UNROLL
+      for (int i = 0; i < lane_tokens; ++i) {
+        if (i < count) words[i] = load_global(first + i * dt.strides[1]);
+      }
+    };
+    dt.dtype == DType::f32 ? load(dt.at<uint32_t>(row, token, head)) : load(dt.at<uint16_t>(row, token, head));
+  }
+
+  [[nodiscard]] TEGULA_DEVICE LaneValues widened(DType dtype) const {
+    if (dtype == DType::f16) return LaneValues::from([&](int i) { return unpack<f16>(words[i]).first; });
+    return LaneValues::from([&](int i) { return std::bit_cast<float>(words[i] << (dtype == DType::bf16 ? 16 : 0)); });
+  }
+};
+
+template <class Block>
+class Weigher {
+ public:
+  TEGULA_DEVICE Weigher(const Block& block, int slab) : block_(block), chunks_(block), slab_(slab) {}
+
+  TEGULA_DEVICE void run() {
+    for (; chunks_.any(); chunks_.next_run()) weigh_run();
+  }
+
+ private:
+  using T = typename Block::Element;
+
+  // A group's last unit may lack this slab; its weights are then those of the slab before, and go unused.
+  TEGULA_DEVICE void weigh_run() {
+    const Problem& problem = block_.problem;
+    const Unit unit = chunks_.command().unit();
+    const int head = block_.schedule.head_of(unit.first_slab + std::min(slab_, unit.slabs - 1));
+    const auto load_from = [&](int token) { return RawDt(problem.dt, unit.row, token, head, chunks_.span.end - token); };
+
+    int token = chunks_.token + lane_index() * lane_tokens;
+    RawDt raw = load_from(token);
+    const float bias = problem.dt_bias ? problem.dt_bias.load(head) : 0;
+    const float a = problem.A.load(head);
+    for (bool more = true; more;) {
+      const LaneValues dt = raw.widened(problem.dt.dtype);
+      const int count = chunks_.span.end - token;
+      token += warp_size * lane_tokens;
+      raw = load_from(token);
+      const auto step = LaneValues::from([&](int i) { return i < count ? problem.step_rule(dt[i] + bias) : 0; });
+      const auto log_decay = LaneValues::from([&](int i) { return i < count ? log2_decay(step[i], a) : 0; }).summed();
+
+      // Places in the ring come free in order, so it is enough to wait for the last of the batch.
+      Cursor own{-1};
+      Cursor last;
+      for (int i = 0; more && i < weighing_batch; ++i) {
+        last = chunks_.weights;
+        if (i == lane_index() / chunk_lanes) own = last;
+        more = chunks_.next_chunk();
+      }
+      Block::retired().wait_previous_turn(last);
+      publish(own, step, log_decay);
+    }
+  }
+
+  // Lanes past the run's end have no place in the ring.
+  TEGULA_DEVICE void publish(Cursor at, LaneValues step, LaneValues log_decay) const {
+    const bool has_place = at.stage >= 0;
+    const bool leads = has_place && lane_index() % chunk_lanes == 0;
+    const Weights weights = Block::weights(at, slab_);
+    const auto decayed = [&](float end) {
+      return LaneValues::from([&](int i) { return step[i] * power_of_two(end - log_decay[i]); });
+    };
+
+    LaneValues intake = decayed(log_decay.last_of<chunk_tokens>());
+    const float intake_scale = intake.normalize<T>();
+    if (needs_scaling<T> && leads) store_shared(weights.intake_scale(), intake_scale);
+    if (has_place) {
+      intake.store(weights.intake());
+      LaneValues::from([&](int i) { return power_of_two(log_decay[i]); }).store(weights.decay());
+    }
+    if constexpr (Block::has_output) {
+      const float step_scale = step.normalize<T>();
+      const float square_end = log_decay.last_of<mask_square>();
+      if (needs_scaling<T> && leads) store_shared(weights.step_scale(), step_scale);
+      if (has_place) {
+        log_decay.store(weights.log_decay());
+        step.store(weights.step());
+        decayed(square_end).store(weights.carried_step());
+      }
+    }
+    sync_warp();
+    if (leads) Block::weighed()[at].arrive();
+  }
+
+  const Block& block_;
+  Chunks<Block> chunks_;
+  int slab_;
+};
+
+}  // namespace tegula::ssd::sm90
