@@ -197,6 +197,24 @@ TEST(HostTarget, AllowsHarmlessSharing) {
   EXPECT_TRUE(reports("no fault", [] { store_shared(shared_memory() + thread_index(), uint8_t(thread_index())); }));
 }
 
+TEST(HostTarget, OrdersThroughALoadWhatCameBeforeIt) {
+  const Buffer<int> data(8);
+  const Barrier landed{words.at(4)};
+  EXPECT_TRUE(reports("no fault", [&] {
+    if (thread_index() == 0) landed.init(1);
+    sync_block();
+    if (thread_index() == 0) {
+      bulk_store(data.data(), words.base, 16);
+      commit_stores();
+      landed.arrive_and_expect(16);
+      wait_stores_read();
+      bulk_load(words.base, data.data() + 4, 16, landed);
+    }
+    landed.wait(0);
+    if (thread_index() == 32) words.store(0, 1);
+  }));
+}
+
 TEST(HostTarget, PoisonsSharedMemory) {
   for (int launches = 0; launches < 2; ++launches) {
     run_closure<1>([] {

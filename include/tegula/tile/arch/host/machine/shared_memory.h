@@ -107,8 +107,12 @@ inline uint8_t byte_mask(uint32_t offset, int bytes) { return bytes >= 4 ? 0xf :
       word.write = {};
       continue;
     }
-    for (const Access read : word.reads) {
-      if (races(read) && !unchanged) report_race(block, what, at, read, " read");
+    for (Access& read : word.reads) {
+      if (!races(read)) {
+        read.bytes &= ~mark.bytes;  // Whoever comes after this write comes after the read too.
+      } else if (!unchanged) {
+        report_race(block, what, at, read, " read");
+      }
     }
     word.write = mark;
   }
