@@ -43,9 +43,17 @@ struct View {
   /// Reads an element of a float32, float16 or bfloat16 tensor whose type is known only at run time.
   template <class... Index>
   [[nodiscard]] TEGULA_HOST_DEVICE float load(Index... index) const {
-    if (dtype == DType::f32) return *at<float>(index...);
-    const uint16_t bits = at<bf16>(index...)->bits;
-    return dtype == DType::bf16 ? to_float(bf16{bits}) : to_float(f16{bits});
+    return widen(load_bits(index...));
+  }
+
+  /// The two halves of `load`. A GPU thread waits only at the second, so it can have several loads in flight.
+  template <class... Index>
+  [[nodiscard]] TEGULA_HOST_DEVICE uint32_t load_bits(Index... index) const {
+    return dtype == DType::f32 ? std::bit_cast<uint32_t>(*at<float>(index...)) : at<bf16>(index...)->bits;
+  }
+  [[nodiscard]] TEGULA_HOST_DEVICE float widen(uint32_t bits) const {
+    if (dtype == DType::f16) return unpack<f16>(bits).first;
+    return std::bit_cast<float>(bits << (dtype == DType::bf16 ? 16 : 0));
   }
 
   template <class... Index>

@@ -6,6 +6,12 @@
 #include "ssd/sm90_scanner.h"
 #include "ssd/sm90_weigher.h"
 
+#ifndef SR
+#define SR 184
+#endif
+#ifndef MR
+#define MR 88
+#endif
 namespace tegula::ssd {
 namespace sm90 {
 namespace {
@@ -15,8 +21,8 @@ struct Scan {
   static constexpr int threads = (2 + max_width) * warpgroup_size;
 
   // They add up to the 512 registers that one thread of each warpgroup can have.
-  static constexpr int scanner_registers = !Block::has_output ? 184 : Block::state > 128 ? 208 : Block::state > 64 ? 184 : 160;
-  static constexpr int masker_registers = !Block::has_output ? 40 : Block::state > 128 ? 64 : Block::state > 64 ? 80 : 96;
+  static constexpr int scanner_registers = !Block::has_output ? 184 : Block::state > 128 ? 208 : Block::state > 64 ? SR : 160;
+  static constexpr int masker_registers = !Block::has_output ? 40 : Block::state > 128 ? 64 : Block::state > 64 ? MR : 96;
   static constexpr int feeder_registers = 512 - max_width * scanner_registers - masker_registers;
 
   Block block;
@@ -152,12 +158,16 @@ size_t workspace_bytes(const Problem& problem, const DeviceInfo& device) {
 }
 
 void run(const Problem& problem, const Resources& resources) {
+#ifdef ONLY
+ return launch_passes<bf16, ONLY>(problem, resources);
+#else
   with_half_type(problem.x.dtype, [&]<class T>() {
     const int state = padded_state(problem.state);
     if (state == 64) launch_passes<T, 64>(problem, resources);
     if (state == 128) launch_passes<T, 128>(problem, resources);
     if (state == 256) launch_passes<T, 256>(problem, resources);
   });
+#endif
 }
 
 }  // namespace

@@ -39,6 +39,16 @@ class Masker {
   using MaskSquare = Operand<T, chunk_tokens, mask_square, warpgroup_warps>;
   static constexpr int squares = chunk_tokens / mask_square;
   static constexpr int barrier_name = 1;
+  static constexpr bool roomy = Block::state <= 128;
+
+  // What a lane needs of a head's weights. They are loaded together, a step ahead of their use.
+  struct Inputs {
+    PerToken later;                     // c[i]
+    PerColumn<mask_square> earlier;     // c[j], on the diagonal
+    PerColumn<mask_square> step;        // d[j], on the diagonal
+    Vector<float, squares> square_ends;
+    PerColumn<chunk_tokens - mask_square> carried_step;
+  };
 
   template <class Tile>
   TEGULA_DEVICE static void clear_rows(Tile tile, int first_row) {
@@ -71,6 +81,8 @@ class Masker {
     start_product(dots, block_.c_tile(chunks.stage), transposed(block_.b_tile(chunks.stage)), false);
     commit_products();
     Block::weighed().wait(chunks.weights);
+    Inputs inputs;
+    if (roomy) inputs = load_inputs(Block::weights(chunks.weights, 0));
     wait_products(dots);
 
     PerToken scale;
@@ -86,13 +98,16 @@ class Masker {
       }
     });
 
+    const int masks = std::min(chunks.span.slabs, block_.schedule.masks());
     TEGULA_NO_UNROLL
-    for (int mask = 0; mask < std::min(chunks.span.slabs, block_.schedule.masks()); ++mask) {
+    for (int mask = 0; mask < masks; ++mask) {
       const Weights weights = Block::weights(chunks.weights, mask);
-      write_mask(block_.mask_tile(chunks.stage, mask), dots, diagonal, weights);
+      if (!roomy) inputs = load_inputs(weights);
+      write_strip(block_.mask_tile(chunks.stage, mask), dots, diagonal, inputs);
+      if (roomy && mask + 1 < masks) inputs = load_inputs(Block::weights(chunks.weights, mask + 1));
       if (needs_scaling<T> && holds_first_copy(scale)) {
         const auto step_scale = load_shared<float>(weights.step_scale());
-        for_each(scale, [&](Row i, float value) { weights.mask_scale().store(i, value * step_scale); });
+        for_each(scale, [&](Row i, float value) { store_shared(weights.mask_scale().at(i), value * step_scale); });
       }
     }
     fence_shared_for_async();
@@ -106,34 +121,34 @@ class Masker {
     for_each(dots, [&](Row i, Column, float& dot) { dot *= inverse_of_scale(scale[i]); });
   }
 
-  // Each warp writes its strip of rows, up to the diagonal. Left of that, the decay from j to i is the product of two
-  // that meet at the end of j's square, so that it takes no exponential for each element.
-  TEGULA_DEVICE void write_mask(typename Block::MaskTile target, const Dots& dots, const Square& diagonal,
-                                Weights weights) const {
-    PerToken later;
-    PerColumn<mask_square> earlier;
-    PerColumn<mask_square> step;
-    load(later, weights.log_decay());
-    load(earlier, weights.log_decay().from(strip_ * mask_square));
-    load(step, weights.step().from(strip_ * mask_square));
-    MaskSquare parts[squares];
-    generate(parts[squares - 1], [&](Row i, Column j) {
-      const float value = diagonal(i, j) * step[j] * power_of_two(later[i] - earlier[j]);
+  [[nodiscard]] TEGULA_DEVICE Inputs load_inputs(Weights weights) const {
+    Inputs inputs{.earlier = weights.log_decay().per_column<mask_square>(strip_),
+                  .step = weights.step().per_column<mask_square>(strip_),
+                  .square_ends = load_shared<Vector<float, squares>>(weights.square_ends()),
+                  .carried_step = weights.carried_step().per_column<chunk_tokens - mask_square>()};
+    for_each(inputs.later, [&](Row i, float& value) { value = load_shared<float>(weights.log_decay().at(i)); });
+    return inputs;
+  }
+
+  // Left of the diagonal, the decay from j to i is the product of two that meet at the end of j's square, so that it
+  // takes no exponential for each element.
+  TEGULA_DEVICE void write_strip(typename Block::MaskTile target, const Dots& dots, const Square& diagonal,
+                                 const Inputs& inputs) const {
+    MaskSquare part;
+    generate(part, [&](Row i, Column j) {
+      const float value = diagonal(i, j) * inputs.step[j] * power_of_two(inputs.later[i] - inputs.earlier[j]);
       return j <= i % mask_square ? value : 0;
     });
+    store(target, part, 0, strip_ * mask_square);
     TEGULA_UNROLL
     for (int index = 0; index < squares - 1; ++index) {
-      const float square_end = weights.log_decay().load((index + 1) * mask_square - 1);
       PerToken decay;
-      for_each(decay, [&](Row i, float& value) { value = power_of_two(later[i] - square_end); });
-      load(step, weights.carried_step().from(index * mask_square));
-      generate(parts[index], [&](Row i, Column j) { return dots(i, shifted<mask_square>(j, index)) * step[j] * decay[i]; });
-    }
-
-    store(target, parts[squares - 1], 0, strip_ * mask_square);
-    TEGULA_UNROLL
-    for (int index = 0; index < squares - 1; ++index) {
-      if (index < strip_) store(target, parts[index], 0, index * mask_square);
+      for_each(decay, [&](Row i, float& value) { value = power_of_two(inputs.later[i] - inputs.square_ends[index]); });
+      generate(part, [&](Row i, Column column) {
+        const Column j = shifted<mask_square>(column, index);
+        return dots(i, j) * inputs.carried_step[j] * decay[i];
+      });
+      if (index < strip_) store(target, part, 0, index * mask_square);
     }
   }
 

@@ -73,13 +73,13 @@ class Mover {
     const Cursor stage = newest_.stage;
     const bool gated = Block::has_output && block_.problem.z;
     const Barrier loaded = Block::loaded()[stage];
-    loaded.arrive_and_expect(Block::x_offset + newest_.span.slabs * (gated ? 2 : 1) * Block::SlabTile::bytes);
 
     newest_.with_group([&](const int(&corner)[4]) {
       tma_load(block_.b_tile(stage), block_.B, corner, loaded);
       if constexpr (Block::has_output) tma_load(block_.c_tile(stage), block_.C, corner, loaded);
     });
     if constexpr (Block::has_output) wait_stores_read();  // The last output leaves from where x goes.
+    loaded.arrive_and_expect(Block::x_offset + newest_.span.slabs * (gated ? 2 : 1) * Block::SlabTile::bytes);
     newest_.for_each_slab(block_.schedule, [&](int slab, const int(&corner)[4]) {
       tma_load(block_.x_tile(stage, slab), block_.x, corner, loaded, Block::has_output ? Reuse::none : Reuse::normal);
       if (gated) tma_load(block_.z_tile(stage, slab), block_.z, corner, loaded, Reuse::none);
@@ -87,6 +87,9 @@ class Mover {
   }
 
   TEGULA_DEVICE void store_output() const {
+#ifdef NOFENCE
+ fence_shared_for_async();
+#endif
     // TMA cuts a tile only at the tensor's edge.
     if (oldest_.count() < chunk_tokens && oldest_.span.end < block_.problem.length) return store_short_output();
     if (elect_lane()) {

@@ -6,9 +6,17 @@
 // The state and x are then left-hand factors, which wgmma takes from registers: the state never visits shared memory.
 #pragma once
 
+#include "tegula/math/split_factor.h"
+
 #include "ssd/sm90_range.h"
 #include "ssd/sm90_state.h"
 
+#ifdef LOOP
+#define ORDER while (block_.stages < 0) pause()
+#endif
+#ifndef ORDER
+#define ORDER
+#endif
 namespace tegula::ssd::sm90 {
 
 /// Lives from one start of a state to the next.
@@ -43,8 +51,9 @@ class Scanner {
   static constexpr int state_size = Block::state;
   static constexpr bool scaled = needs_scaling<T>;
 
-  // A state of 256 leaves registers for only a quarter of its rounded copy.
-  static constexpr int rounded_columns = state_size <= 128 ? state_size : 64;
+  // A state of 256 leaves registers for one operand of 64 columns at a time, so its products cannot overlap.
+  static constexpr bool roomy = state_size <= 128;
+  static constexpr int rounded_columns = roomy ? state_size : 64;
   using RoundedState = Operand<T, slab_channels, rounded_columns, warpgroup_warps>;
 
   TEGULA_DEVICE void start(int flags, Unit unit, int slot) {
@@ -80,35 +89,98 @@ class Scanner {
     }
   }
 
-  TEGULA_DEVICE void summarize(Cursor stage, Weights weights) {
+  // What the state's update needs of shared memory, apart from B.
+  struct Update {
+    using Factors = Vector<SplitFactor<T>, 2>;
+
+    Tokens x;
+    Factors intake[chunk_tokens / mask_square];
+    float decay;
+    float intake_scale = 1;
+  };
+
+  [[nodiscard]] TEGULA_DEVICE Update load_update(Cursor stage, Weights weights) const {
+    Update update;
+    load(update.x, transposed(block_.x_tile(stage, slab_)));
+    TEGULA_UNROLL
+    for (int index = 0; index < chunk_tokens / mask_square; ++index) {
+      update.intake[index] = weights.intake().square<typename Update::Factors>(index);
+    }
+    update.decay = load_shared<float>(weights.decay().at(chunk_tokens - 1));
+    if constexpr (scaled) update.intake_scale = load_shared<float>(weights.intake_scale());
+    return update;
+  }
+
+  // Decays the state, and gives x * intake.
+  TEGULA_DEVICE Tokens prepare_update(const Update& update) {
+    state_.scale(scaled ? update.decay * state_scale_ * inverse_of_scale(update.intake_scale) : update.decay);
+    state_scale_ = update.intake_scale;
     Tokens weighted;
-    start_update(stage, weights, weighted);
-    total_decay_ *= weights.decay().load(chunk_tokens - 1);
+    weighted.template for_each<2>([&](Row row, Column token) {
+      const int word = weighted.index(row, token) / 2;
+      weighted.values[0][word] = update.intake[token.slot / 4][token.slot / 2 % 2].times(update.x.values[0][word]);
+    });
+    return weighted;
+  }
+
+  TEGULA_DEVICE void start_update(Cursor stage, Tokens& weighted) {
+    constexpr int columns = SlabState<state_size>::part_columns;
+    TEGULA_UNROLL
+    for (int part = 0; part < state_.part_count; ++part) {
+      const auto b = block_.b_tile(stage).template part<chunk_tokens, columns>(0, part * columns);
+      start_product(state_.parts[part], weighted, b);
+    }
+    commit_products();
+  }
+
+  TEGULA_DEVICE void summarize(Cursor stage, Weights weights) {
+    const Update update = load_update(stage, weights);
+    Tokens weighted = prepare_update(update);
+    start_update(stage, weighted);
+    total_decay_ *= update.decay;
     state_.await();
   }
 
+  // Loads from shared memory are started ahead of products, behind which they would queue.
   TEGULA_DEVICE void scan(Cursor stage, Cursor weights_at) {
     const Weights weights = Block::weights(weights_at, slab_);
     const auto tile = transposed(block_.x_tile(stage, slab_));
     Output y;
     RoundedState rounded;
     PerChannel read_scale;
+    Update update;
+    Tokens& x = update.x;
+    if constexpr (roomy) update = load_update(stage, weights);
     start_reading_state(stage, y, rounded, read_scale);
-    if constexpr (rounded_columns < state_size) wait_products(y);
-
-    Tokens weighted;
-    start_update(stage, weights, weighted);
-    if constexpr (rounded_columns < state_size) {
-      state_.await();
+    if constexpr (roomy) {
+      ORDER;
     } else {
-      wait_products<1>(y);
+      wait_products(y);
+      update = load_update(stage, weights);
     }
 
-    // x is read a second time, as there were no registers to keep it in.
-    Tokens x;
-    load(x, tile);
+    Tokens weighted = prepare_update(update);
     PerToken decay;
-    load(decay, weights.decay());
+#ifdef BOTH
+    start_update(stage, weighted);
+    wait_products<1>(y);
+    decay = weights.decay().per_column();
+    load(x, tile);
+#else
+    if constexpr (roomy) wait_products(y);
+    if constexpr (roomy) decay = weights.decay().per_column();
+#ifndef KEEP
+    if constexpr (roomy) load(x, tile);
+#endif
+    start_update(stage, weighted);
+    if constexpr (roomy) {
+      ORDER;
+    } else {
+      state_.await();
+      load(x, tile);
+      decay = weights.decay().per_column();
+    }
+#endif
     for_each(y, [&](Row row, Column token, float& value) {
       value = value * (scaled ? decay[token] * read_scale[row] : decay[token]) + skip_[row] * x(row, token);
     });
@@ -123,12 +195,14 @@ class Scanner {
 
     if (block_.problem.z) {
       load(x, transposed(block_.z_tile(stage, slab_)));
-      for_each(y, [&](Row row, Column token, float& value) { value *= silu(x(row, token)); });
+      generate(x, [&](Row row, Column token) { return y(row, token) * silu(x(row, token)); });
+    } else {
+      convert(x, y);
     }
-    // Each warp overwrites only the channels that it alone has read.
-    convert(x, y);
-    store(tile, x);
+    store(tile, x);  // Each warp overwrites only the channels that it alone has read.
+#ifndef NOFENCE
     fence_shared_for_async();
+#endif
   }
 
   // Starts y = state x C^T. For float16, each row of y is still to be multiplied by `read_scale`.
@@ -155,32 +229,9 @@ class Scanner {
     if constexpr (scaled) for_each(read_scale, [&](Row, float& value) { value *= state_scale_; });
   }
 
-  // Starts state = state * decay + (x * intake) x B.
-  TEGULA_DEVICE void start_update(Cursor stage, Weights weights, Tokens& weighted) {
-    float decay = weights.decay().load(chunk_tokens - 1);
-    if constexpr (scaled) {
-      const auto intake_scale = load_shared<float>(weights.intake_scale());
-      decay *= state_scale_ * inverse_of_scale(intake_scale);
-      state_scale_ = intake_scale;
-    }
-    PerToken intake;
-    load(intake, weights.intake());
-    load(weighted, transposed(block_.x_tile(stage, slab_)));
-    state_.scale(decay);
-    generate(weighted, [&](Row row, Column token) { return weighted(row, token) * intake[token]; });
-    constexpr int columns = SlabState<state_size>::part_columns;
-    TEGULA_UNROLL
-    for (int part = 0; part < state_.part_count; ++part) {
-      const auto b = block_.b_tile(stage).template part<chunk_tokens, columns>(0, part * columns);
-      start_product(state_.parts[part], weighted, b);
-    }
-    commit_products();
-  }
-
   template <class Factor>
-  TEGULA_DEVICE static void scale_tokens(Output& y, SharedArray<float> scales, Factor factor) {
-    PerToken scale;
-    load(scale, scales);
+  TEGULA_DEVICE static void scale_tokens(Output& y, TokenValues scales, Factor factor) {
+    const PerToken scale = scales.per_column();
     for_each(y, [&](Row, Column token, float& value) { value *= factor(scale[token]); });
   }
 

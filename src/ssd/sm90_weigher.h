@@ -2,6 +2,8 @@
 // that one wait for memory serves them all.
 #pragma once
 
+#include "tegula/math/split_factor.h"
+
 #include "ssd/sm90_block.h"
 #include "ssd/sm90_range.h"
 
@@ -25,12 +27,23 @@ struct LaneValues {
 
   TEGULA_DEVICE float operator[](int i) const { return values[i]; }
 
-  TEGULA_DEVICE void store(SharedArray<float> target) const {
+  /// Stores `encode(first, second)` in the place of each two neighbours.
+  template <class Encode>
+  TEGULA_DEVICE void store(TokenValues target, Encode encode) const {
+    const Shared first = target.at(lane_index() % chunk_lanes * lane_tokens);
     TEGULA_UNROLL
-    for (int i = 0; i < lane_tokens; i += 4) {
-      store_shared(target.at(lane_index() % chunk_lanes * lane_tokens + i),
-                   Vector<float, 4>{{values[i], values[i + 1], values[i + 2], values[i + 3]}});
+    for (int i = 0; i < lane_tokens; i += 2) {
+      store_shared(TokenValues{first}.at(i), encode(values[i], values[i + 1]));
     }
+  }
+
+  TEGULA_DEVICE void store(TokenValues target) const {
+    store(target, [](float first, float second) { return FloatPair{first, second}; });
+  }
+
+  /// Zeros from `count` on.
+  [[nodiscard]] TEGULA_DEVICE LaneValues cut(int count) const {
+    return from([&](int i) { return std::bit_cast<float>(std::bit_cast<int>(values[i]) & ((i - count) >> 31)); });
   }
 
   /// For float16, divides the chunk's values by a scale that brings them below 1, and returns that scale.
@@ -68,21 +81,16 @@ struct LaneValues {
 
 /// A lane's part of dt as it lies in memory. Nothing waits for the loads until it is widened.
 struct RawDt {
-  uint32_t words[lane_tokens] = {};
+  uint32_t bits[lane_tokens] = {};
 
-  TEGULA_DEVICE RawDt(const View<3>& dt, int row, int token, int head, int count) {
-    const auto load = [&](const auto* first) {
+  TEGULA_DEVICE RawDt(const View<3>& dt, int64_t offset, int count) {
+    const auto load = [&](const auto* element) {
       TEGULA_UNROLL
-      for (int i = 0; i < lane_tokens; ++i) {
-        if (i < count) words[i] = load_global(first + i * dt.strides[1]);
+      for (int i = 0; i < lane_tokens; ++i, element += dt.strides[1]) {
+        if (i < count) bits[i] = load_global(element);
       }
     };
-    dt.dtype == DType::f32 ? load(dt.at<uint32_t>(row, token, head)) : load(dt.at<uint16_t>(row, token, head));
-  }
-
-  [[nodiscard]] TEGULA_DEVICE LaneValues widened(DType dtype) const {
-    if (dtype == DType::f16) return LaneValues::from([&](int i) { return unpack<f16>(words[i]).first; });
-    return LaneValues::from([&](int i) { return std::bit_cast<float>(words[i] << (dtype == DType::bf16 ? 16 : 0)); });
+    dt.dtype == DType::f32 ? load(dt.at<uint32_t>() + offset) : load(dt.at<uint16_t>() + offset);
   }
 };
 
@@ -103,19 +111,21 @@ class Weigher {
     const Problem& problem = block_.problem;
     const Unit unit = chunks_.command().unit();
     const int head = block_.schedule.head_of(unit.first_slab + std::min(slab_, unit.slabs - 1));
-    const auto load_from = [&](int token) { return RawDt(problem.dt, unit.row, token, head, chunks_.span.end - token); };
+    const int token = chunks_.token + lane_index() * lane_tokens;
+    int64_t offset = problem.dt.offset(unit.row, token, head);
+    int count = chunks_.span.end - token;
+    RawDt raw(problem.dt, offset, count);
+    const uint32_t a_bits = problem.A.load_bits(head);
+    const float bias = problem.dt_bias.widen(problem.dt_bias ? problem.dt_bias.load_bits(head) : 0);
+    const float a = problem.A.widen(a_bits);
 
-    int token = chunks_.token + lane_index() * lane_tokens;
-    RawDt raw = load_from(token);
-    const float bias = problem.dt_bias ? problem.dt_bias.load(head) : 0;
-    const float a = problem.A.load(head);
-    for (bool more = true; more;) {
-      const LaneValues dt = raw.widened(problem.dt.dtype);
-      const int count = chunks_.span.end - token;
-      token += warp_size * lane_tokens;
-      raw = load_from(token);
-      const auto step = LaneValues::from([&](int i) { return i < count ? problem.step_rule(dt[i] + bias) : 0; });
-      const auto log_decay = LaneValues::from([&](int i) { return i < count ? log2_decay(step[i], a) : 0; }).summed();
+    constexpr int batch_tokens = weighing_batch * chunk_tokens;
+    for (bool more = true; more; count -= batch_tokens) {
+      const auto dt = LaneValues::from([&](int i) { return problem.dt.widen(raw.bits[i]); });
+      offset += batch_tokens * problem.dt.strides[1];
+      if (chunks_.token + batch_tokens < chunks_.span.end) raw = RawDt(problem.dt, offset, count - batch_tokens);
+      const auto step = LaneValues::from([&](int i) { return problem.step_rule(dt[i] + bias); }).cut(count);
+      const auto log_decay = LaneValues::from([&](int i) { return log2_decay(step[i], a); }).cut(count).summed();
 
       // Places in the ring come free in order, so it is enough to wait for the last of the batch.
       Cursor own{-1};
@@ -133,7 +143,8 @@ class Weigher {
   // Lanes past the run's end have no place in the ring.
   TEGULA_DEVICE void publish(Cursor at, LaneValues step, LaneValues log_decay) const {
     const bool has_place = at.stage >= 0;
-    const bool leads = has_place && lane_index() % chunk_lanes == 0;
+    const int first_token = lane_index() % chunk_lanes * lane_tokens;
+    const bool leads = has_place && first_token == 0;
     const Weights weights = Block::weights(at, slab_);
     const auto decayed = [&](float end) {
       return LaneValues::from([&](int i) { return step[i] * power_of_two(end - log_decay[i]); });
@@ -143,7 +154,7 @@ class Weigher {
     const float intake_scale = intake.normalize<T>();
     if (needs_scaling<T> && leads) store_shared(weights.intake_scale(), intake_scale);
     if (has_place) {
-      intake.store(weights.intake());
+      intake.store(weights.intake(), [](float first, float second) { return SplitFactor<T>::of(first, second); });
       LaneValues::from([&](int i) { return power_of_two(log_decay[i]); }).store(weights.decay());
     }
     if constexpr (Block::has_output) {
@@ -154,6 +165,7 @@ class Weigher {
         log_decay.store(weights.log_decay());
         step.store(weights.step());
         decayed(square_end).store(weights.carried_step());
+        if (first_token % mask_square == 0) SharedArray<float>{weights.square_ends()}.store(first_token / mask_square, square_end);
       }
     }
     sync_warp();

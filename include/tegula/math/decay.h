@@ -12,8 +12,12 @@ struct StepRule {
 
   /// The step size for dt plus its bias. NaN stays NaN.
   TEGULA_HOST_DEVICE float operator()(float biased_dt) const {
-    const float step = use_softplus ? softplus(biased_dt) : biased_dt;
-    return step < low ? low : step > high ? high : step;
+    // Everything is worked out before it is chosen from, so that a GPU needs no branch.
+    const StepRule rule = *this;
+    const float soft = softplus(biased_dt);
+    const float step = rule.use_softplus ? soft : biased_dt;
+    const float capped = step > rule.high ? rule.high : step;
+    return capped < rule.low ? rule.low : capped;
   }
 };
 
