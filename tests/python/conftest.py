@@ -43,6 +43,13 @@ class Emulator:
     def __init__(self, path):
         self._module = tvm_ffi.load_module(str(path))
 
+    @staticmethod
+    def extent(x):
+        """Bytes from the first element to the end of the last."""
+        return (
+            1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        ) * x.element_size()
+
     def __getattr__(self, name):
         function = getattr(self._module, name)
 
@@ -50,8 +57,7 @@ class Emulator:
             self._module.forget_memory()
             for x in tree_leaves(arguments):
                 if isinstance(x, torch.Tensor) and x.numel() > 0:
-                    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-                    self._module.allow_memory(x.data_ptr(), (last + 1) * x.element_size())
+                    self._module.allow_memory(x.data_ptr(), self.extent(x))
             return function(*arguments)
 
         return call

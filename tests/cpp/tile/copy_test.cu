@@ -27,7 +27,9 @@ struct RoundTrip {
 template <int Bytes>
 void check_round_trip() {
   // Rows are aligned to `Bytes` and no more, and the last ends where the buffer does.
-  constexpr int rows = 19, columns = 45, pitch = 48 + Bytes / 2;
+  constexpr int rows = 19;
+  constexpr int columns = 45;
+  constexpr int pitch = 48 + Bytes / 2;
   const Buffer<uint16_t> source((rows - 1) * pitch + columns, random_bits(1));
   const Buffer<uint16_t> target(24 * pitch);
   const Buffer<uint16_t> seen(24 * 64);

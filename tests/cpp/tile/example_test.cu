@@ -6,7 +6,7 @@ namespace tegula::tile {
 namespace {
 
 void check_example(int tokens, int outputs, int depth) {
-  std::mt19937 random(1);
+  std::mt19937 random(depth);
   std::normal_distribution<float> normal;
   const int turns = ceil_div(depth, 128);
   const Buffer<bf16> x(tokens * depth, [&](int) { return from_float<bf16>(normal(random)); });
@@ -19,7 +19,8 @@ void check_example(int tokens, int outputs, int depth) {
   });
 
   for (int i = 0; i < tokens * outputs; ++i) {
-    const int token = i / outputs, output = i % outputs;
+    const int token = i / outputs;
+    const int output = i % outputs;
     double sum = 0;
     double magnitude = 0;
     for (int k = 0; k < depth; ++k) {

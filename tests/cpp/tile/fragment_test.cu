@@ -5,12 +5,16 @@ namespace tegula::tile {
 namespace {
 
 constexpr int tile_side = 128;
-constexpr int part_rows = 64, part_columns = 32, part_top = 48, part_left = 80;
+constexpr int part_rows = 64;
+constexpr int part_columns = 32;
+constexpr int part_top = 48;
+constexpr int part_left = 80;
 constexpr int part_size = part_rows * part_columns;
 
 /// Where an element of the part lies in the stored tile.
 constexpr int stored_index(int element, bool flip) {
-  const int row = part_top + element / part_columns, column = part_left + element % part_columns;
+  const int row = part_top + element / part_columns;
+  const int column = part_left + element % part_columns;
   return flip ? column * tile_side + row : row * tile_side + column;
 }
 
@@ -55,7 +59,7 @@ TYPED_TEST_SUITE(LoadTest, Loads);
 
 TYPED_TEST(LoadTest, EachLaneGetsItsOwnElements) {
   using T = typename TypeParam::Element;
-  const Buffer<T> source(tile_side * tile_side, [random = std::mt19937(1)](int) mutable {
+  const Buffer<T> source(tile_side * tile_side, [random = random_bits(1)](int) mutable {
     return from_float<T>(static_cast<float>(random() % 256) - 128);
   });
   const Buffer<float> out(part_size);

@@ -24,7 +24,10 @@ struct WindowWalk {
 };
 
 TEST_F(KernelTest, WindowsMoveAndStopAtTheEdges) {
-  constexpr int rows = 7, matrices = 2, columns = 9, pitch = 11;
+  constexpr int rows = 7;
+  constexpr int matrices = 2;
+  constexpr int columns = 9;
+  constexpr int pitch = 11;
   const Buffer<int> source(rows * matrices * pitch, [](int i) { return i; });
   const Buffer<int> target(source.size());
   const Buffer<int> seen(3 * 64);
@@ -34,11 +37,15 @@ TEST_F(KernelTest, WindowsMoveAndStopAtTheEdges) {
 
   const auto at = [](int row, int matrix, int column) { return (row * matrices + matrix) * pitch + column; };
   for (int i = 0; i < 3 * 64; ++i) {
-    const int matrix = i / 64, row = i / 8 % 8 + 2, column = i % 8 + 3;
+    const int matrix = i / 64;
+    const int row = i / 8 % 8 + 2;
+    const int column = i % 8 + 3;
     ASSERT_EQ(seen[i], matrix < matrices && row < rows && column < columns ? at(row, matrix, column) : 1000) << i;
   }
   for (int i = 0; i < std::ssize(target); ++i) {
-    const int row = i / pitch / matrices, matrix = i / pitch % matrices, column = i % pitch;
+    const int row = i / pitch / matrices;
+    const int matrix = i / pitch % matrices;
+    const int column = i % pitch;
     ASSERT_EQ(target[i], row >= 3 && column >= 4 && column < columns ? -at(row - 1, matrix, column - 1) : -1) << i;
   }
 }

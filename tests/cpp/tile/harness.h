@@ -89,7 +89,7 @@ auto small_integers(unsigned seed) {
 }
 
 inline auto random_bits(unsigned seed) {
-  return [random = std::mt19937(seed)](int) mutable { return random(); };
+  return [random = std::mt19937(seed)](int /*index*/ = 0) mutable { return random(); };
 }
 
 template <class Kernel>

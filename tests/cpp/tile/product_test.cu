@@ -13,8 +13,10 @@ struct Product {
   using A = SharedTile<T, FlipA ? K : 64, FlipA ? 64 : K, Swizzle>;
   using B = SharedTile<T, FlipB ? N : K, FlipB ? K : N, Swizzle>;
   static constexpr int threads = warpgroup_size;
-  static constexpr int n = N, k = K;
-  static constexpr bool flip_a = FlipA, flip_b = FlipB;
+  static constexpr int n = N;
+  static constexpr int k = K;
+  static constexpr bool flip_a = FlipA;
+  static constexpr bool flip_b = FlipB;
 
   TmaView<A, 2> a;
   const T* b;
@@ -67,7 +69,8 @@ TYPED_TEST(ProductTest, EqualsPlainArithmetic) {
   using Kernel = TypeParam;
   using T = typename Kernel::Element;
   using A = typename Kernel::A;
-  constexpr int n = Kernel::n, k = Kernel::k;
+  constexpr int n = Kernel::n;
+  constexpr int k = Kernel::k;
   const Buffer<T> a(64 * k, small_integers<T>(1));
   const Buffer<T> b(n * k, small_integers<T>(2));
   const Buffer<float> out(64 * n);

@@ -30,7 +30,7 @@ struct Exchanges {
 
 TEST_F(KernelTest, LanesExchangeValues) {
   const Buffer<int64_t> source(Exchanges::threads,
-                               [random = std::mt19937_64(1)](int) mutable { return random() >> 8; });
+                               [random = random_bits(1)](int) mutable { return random() * 0x10001; });
   const Buffer<int64_t> out(source.size() * Exchanges::results);
   run(Exchanges{source.data(), out.data()});
   for (int thread = 0; thread < Exchanges::threads; ++thread) {

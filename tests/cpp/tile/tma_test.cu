@@ -47,7 +47,10 @@ TYPED_TEST_SUITE(TmaTest, Trips);
 TYPED_TEST(TmaTest, LoadsZerosAndDropsStoresOutsideTheTensor) {
   using T = typename TypeParam::Element;
   using Tile = typename TypeParam::Tile;
-  constexpr int rows = 11, pitch = Tile::columns, left = TypeParam::left, columns = pitch - 3 * left;
+  constexpr int rows = 11;
+  constexpr int pitch = Tile::columns;
+  constexpr int left = TypeParam::left;
+  constexpr int columns = pitch - 3 * left;
   const Buffer<T> source(rows * 2 * pitch, random_bits(1));
   const Buffer<T> target(source.size());
   const Buffer<T> fresh(16 * pitch, random_bits(2));
@@ -59,11 +62,13 @@ TYPED_TEST(TmaTest, LoadsZerosAndDropsStoresOutsideTheTensor) {
       {.shared_bytes = 2 * Tile::bytes + Barrier::bytes});
 
   for (int i = 0; i < 16 * pitch; ++i) {
-    const int row = i / pitch - 2, column = i % pitch + left;
+    const int row = i / pitch - 2;
+    const int column = i % pitch + left;
     ASSERT_EQ(seen[i], row >= 0 && row < rows && column < columns ? source[(2 * row + 1) * pitch + column] : 0) << i;
   }
   for (int i = 0; i < std::ssize(target); ++i) {
-    const int row = i / pitch / 2, column = i % pitch;
+    const int row = i / pitch / 2;
+    const int column = i % pitch;
     const bool written = i / pitch % 2 == 1 && row >= 3 && column >= left && column < columns;
     ASSERT_EQ(target[i], written ? fresh[(row - 3) * pitch + column - left] : static_cast<T>(-1)) << i;
   }

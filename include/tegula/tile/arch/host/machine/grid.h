@@ -189,8 +189,7 @@ inline void run_clusters() {
 
   static std::mutex turn;
   const std::scoped_lock lock(turn);
-  Machine state{grid};
-  machine = &state;
+  machine = std::make_unique<Machine>(Machine{grid});
   try {
     run_clusters();
   } catch (...) {

@@ -80,6 +80,7 @@ inline bool run_collective(Warp& warp) {
   } else {
     suspend({collective.name, which});
   }
+  self->operands = nullptr;
 }
 
 /// What a lane passed to `converge`.

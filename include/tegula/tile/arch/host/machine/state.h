@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <deque>
+#include <exception>
 #include <map>
 #include <memory>
 #include <vector>
@@ -243,7 +244,7 @@ struct Machine {
 };
 
 // One kernel runs at a time in a process.
-inline Machine* machine = nullptr;
+inline std::unique_ptr<Machine> machine;
 inline Thread* self = nullptr;
 
 }  // namespace tegula::tile::host
