@@ -13,7 +13,7 @@
 
 namespace tegula {
 
-/// Index tensors are int32 or int64. A request whose length or pages lie outside the table or the pool is refused on
+/// Index tensors are int32. A request whose length or pages lie outside the table or the pool is refused on
 /// the CPU. On a GPU its output is NaN, and nothing else is harmed.
 struct MlaDecode {
   Tensor q;                        ///< [batch, queries, heads, width]: bfloat16 or float16.
@@ -45,12 +45,29 @@ struct MlaDecode {
   /// A row that sees no key gets zeros, and this as its lse.
   float empty_lse = -std::numeric_limits<float>::infinity();
 
+  /// What `mla_schedule` wrote for a batch of this size, so that shared prefixes are read once. If lengths or pages
+  /// have changed since, the call may be slower, but is never wrong.
+  std::optional<Tensor> schedule = {};
+
   /// Makes the bits of a request's result independent of the other requests.
   bool batch_invariant = false;
 };
 
 size_t mla_decode_workspace(const MlaDecode& decode, std::string_view kernel = {});
 void mla_decode(const MlaDecode& decode, const Context& context = {});
+
+/// Finds the requests that begin with the same pages. One schedule serves every layer of a step.
+struct MlaSchedule {
+  static constexpr int columns = 5;
+
+  Tensor lengths;  ///< As in `MlaDecode`, as are `page_table` and `page_starts`.
+  Tensor page_table;
+  int64_t page_size = 0;
+  Tensor out;  ///< [batch, columns]: int32 and contiguous.
+  std::optional<Tensor> page_starts = {};
+};
+
+void mla_schedule(const MlaSchedule& schedule, const Context& context = {});
 
 /// Attention over some of the keys. A row whose lse is infinite, of either sign, is empty, and its `out` is ignored.
 struct PartialAttention {

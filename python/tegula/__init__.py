@@ -6,6 +6,7 @@ from tegula._info import kernels as kernels
 from tegula.mla import merge_attention as merge_attention
 from tegula.mla import mla_decode as mla_decode
 from tegula.mla import mla_decode_workspace as mla_decode_workspace
+from tegula.mla import mla_schedule as mla_schedule
 from tegula.ssd import ssd_scan as ssd_scan
 
 __version__ = build_info().version

@@ -10,7 +10,7 @@ from torch import Tensor
 from tegula import _library
 from tegula._autograd import forward_only
 
-_decode = _library.native.mla_decode
+_SCHEDULE_COLUMNS = 5
 
 
 def mla_decode(
@@ -28,6 +28,7 @@ def mla_decode(
     cache_rope: Tensor | None = None,
     page_starts: Tensor | None = None,
     query_starts: Tensor | None = None,
+    schedule: Tensor | None = None,
     batch_invariant: bool = False,
     empty_lse: float = -math.inf,
     out: Tensor | None = None,
@@ -54,6 +55,7 @@ def mla_decode(
         cache_rope: Likewise for the cache.
         page_starts: [batch + 1] starts of each request's entries in a flat `page_table`.
         query_starts: [batch + 1] starts of ragged queries. One axis of tokens then replaces [batch, queries].
+        schedule: From `mla_schedule`, so that shared prefixes are read once. A stale one only costs time.
         batch_invariant: Make the bits of a request's result independent of the other requests.
         empty_lse: The log-sum-exp of a row that sees no key. Its output is zeros.
         out: Where to write the output, [batch, queries, heads, value_width].
@@ -72,9 +74,9 @@ def mla_decode(
         lse = q.new_empty(rows, dtype=torch.float32)
 
     def compute() -> Any:
-        size = _decode(
+        size = _library.native.mla_decode(
             q, cache, lengths, out, lse, page_table, page_starts, query_starts, q_rope, cache_rope, causal, mask, sinks,
-            scale, empty_lse, batch_invariant, workspace, kernel, _measure,
+            scale, empty_lse, schedule, batch_invariant, workspace, kernel, _measure,
         )  # fmt: skip
         return size if _measure else (out, lse)
 
@@ -95,6 +97,17 @@ def mla_decode_workspace(*arguments: Any, **options: Any) -> int:
     with torch.no_grad():
         size: Any = mla_decode(*arguments, **options, _measure=True)
     return int(size)
+
+
+def mla_schedule(
+    lengths: Tensor, page_table: Tensor, page_size: int, *, page_starts: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
+    """Find the requests that begin with the same pages, on the device. One schedule serves every layer of a step."""
+    if out is None and isinstance(lengths, Tensor):
+        out = lengths.new_empty((lengths.numel(), _SCHEDULE_COLUMNS), dtype=torch.int32)
+    _library.native.mla_schedule(lengths, page_table, page_size, page_starts, out)
+    assert out is not None
+    return out
 
 
 def merge_attention(

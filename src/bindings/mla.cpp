@@ -15,8 +15,8 @@ using ffi::AnyView;
 // With `measure` set, nothing runs, and the result is the size of the workspace.
 int64_t mla_decode(AnyView q, AnyView cache, AnyView lengths, AnyView out, AnyView lse, AnyView page_table,
                    AnyView page_starts, AnyView query_starts, AnyView q_rope, AnyView cache_rope, bool causal,
-                   AnyView mask, AnyView sinks, ffi::Optional<double> scale, double empty_lse, bool batch_invariant,
-                   AnyView workspace, ffi::Optional<ffi::String> kernel, bool measure) {
+                   AnyView mask, AnyView sinks, ffi::Optional<double> scale, double empty_lse, AnyView schedule,
+                   bool batch_invariant, AnyView workspace, ffi::Optional<ffi::String> kernel, bool measure) {
   Call call("mla_decode", std::move(kernel));
   const MlaDecode decode{
       .q = call.tensor("q", q),
@@ -34,6 +34,7 @@ int64_t mla_decode(AnyView q, AnyView cache, AnyView lengths, AnyView out, AnyVi
       .sinks = call.optional("sinks", sinks),
       .scale = scale.has_value() ? std::optional(static_cast<float>(scale.value())) : std::nullopt,
       .empty_lse = static_cast<float>(empty_lse),
+      .schedule = call.optional("schedule", schedule),
       .batch_invariant = batch_invariant,
   };
   if (measure) return static_cast<int64_t>(mla_decode_workspace(decode, call.kernel()));
@@ -47,6 +48,13 @@ int64_t mla_decode(AnyView q, AnyView cache, AnyView lengths, AnyView out, AnyVi
   }
   tegula::mla_decode(decode, context);
   return 0;
+}
+
+void mla_schedule(AnyView lengths, AnyView page_table, int64_t page_size, AnyView page_starts, AnyView out) {
+  Call call("mla_schedule", std::nullopt);
+  const MlaSchedule schedule{call.tensor("lengths", lengths), call.tensor("page_table", page_table), page_size,
+                             call.tensor("out", out), call.optional("page_starts", page_starts)};
+  tegula::mla_schedule(schedule, call.context(schedule.lengths.device));
 }
 
 void merge_attention(ffi::Array<ffi::Any> outs, ffi::Array<ffi::Any> lses, AnyView out, AnyView lse) {
@@ -65,6 +73,7 @@ void merge_attention(ffi::Array<ffi::Any> outs, ffi::Array<ffi::Any> lses, AnyVi
 }  // namespace
 
 TEGULA_EXPORT(mla_decode);
+TEGULA_EXPORT(mla_schedule);
 TEGULA_EXPORT(merge_attention);
 
 }  // namespace tegula::bindings

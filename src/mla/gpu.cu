@@ -75,6 +75,7 @@ struct DecodeRow {
   TEGULA_DEVICE void operator()() const {
     const SharedArray<float> values{shared_memory()};  // [warp, column], each warp's normalized
     const SharedArray<float> scores = values.from(warps * pass_columns);
+    const int own_warp = warp_index();
     const int head = block_index() % problem.heads;
     const int token = block_index() / problem.heads;
     const int query = token % problem.queries;
@@ -85,9 +86,9 @@ struct DecodeRow {
       const float own_normalizer = own.softmax.normalizer();
       TEGULA_UNROLL
       for (int i = 0; i < lane_columns; ++i) {
-        values.store(warp_index() * pass_columns + i * warp_size + lane_index(), own.values[i] * own_normalizer);
+        values.store(own_warp * pass_columns + i * warp_size + lane_index(), own.values[i] * own_normalizer);
       }
-      if (lane_index() == 0) scores.store(warp_index(), own.softmax.log2_sum());
+      if (lane_index() == 0) scores.store(own_warp, own.softmax.log2_sum());
       sync_block();
 
       for (int column = thread_index(); column < pass_columns && first + column < problem.value_width;

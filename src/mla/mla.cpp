@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "cpu/level.h"
+#include "mla/prefixes.h"
 #include "mla/problem.h"
 #include "mla/rows.h"
 
@@ -15,13 +16,27 @@ constexpr std::string_view name = "mla_decode";
 const Operation<Problem> operation(name,
                                    {
 #if TEGULA_WITH_GPU
+                                       &decode_sm90,
                                        &decode_gpu,
 #endif
                                    },
                                    cpu::kernels<Problem>());
 
+// CPU kernels are bound by arithmetic, which sharing does not save. Zeros are the schedule that shares nothing.
+const Kernel<Problem> schedule_cpu{
+    .name = "cpu", .device = DeviceKind::cpu, .run = [](const Problem& problem, const Resources&) {
+      std::fill_n(static_cast<Schedule::Entry*>(problem.schedule), problem.batch, Schedule::Entry{});
+    }};
+
+const Operation<Problem> scheduling("mla_schedule", {
+#if TEGULA_WITH_GPU
+                                                        &schedule_gpu,
+#endif
+                                                        &schedule_cpu,
+                                                    });
+
 Argument indices(const Checker& check, std::string_view argument, const Tensor& tensor) {
-  return check(argument, tensor).dtype({DType::i32, DType::i64});
+  return check(argument, tensor).dtype({DType::i32});
 }
 
 int narrow(std::string_view what, int64_t size) {
@@ -77,6 +92,7 @@ void read_cache(const MlaDecode& call, const Checker& check, Problem& problem) {
     cache.refuse("must have a number of KV heads that divides q's ", problem.heads, " heads, found ", shape[2]);
   }
   problem.kv_heads = narrow("cache's number of KV heads", shape[2]);
+  problem.by_group = Divider(std::max(problem.heads / problem.kv_heads, 1));
   problem.latent = View<4>(call.cache);
   problem.rope = rope_columns(problem.latent, problem.value_width);
   if (call.cache_rope) {
@@ -90,27 +106,32 @@ void read_cache(const MlaDecode& call, const Checker& check, Problem& problem) {
   }
 }
 
+Pages read_table(const Checker& check, const Tensor& table, const std::optional<Tensor>& starts, int batch) {
+  if (starts) {
+    indices(check, "page_table", table).shape({{"entries"}});
+    indices(check, "page_starts", *starts).shape({{"batch + 1", batch + 1}});
+  } else {
+    indices(check, "page_table", table).shape({{"batch", batch}, {"max_pages"}});
+  }
+  return {.table = view_with_batch<2>(table),
+          .starts = View<1>(starts),
+          .entries = narrow("page_table's length", size_from_end(table, 0))};
+}
+
 Pages read_pages(const MlaDecode& call, const Checker& check, int batch) {
-  Pages pages{};
-  pages.entries = 1;
+  if (call.page_starts && !call.page_table) refuse(name, "page_starts must come with a page_table, found none");
+  Pages pages = call.page_table ? read_table(check, *call.page_table, call.page_starts, batch) : Pages{};
+  if (call.cache.shape[1] == 0) return {.entries = 0};
   pages.size = narrow("cache's page size", call.cache.shape[1]);
   pages.count = narrow("cache's number of pages", call.cache.shape[0]);
-  if (call.page_starts && !call.page_table) refuse(name, "page_starts must come with a page_table, found none");
-  if (call.page_table) {
-    Argument table = indices(check, "page_table", *call.page_table);
-    if (call.page_starts) {
-      table.shape({{"entries"}});
-      indices(check, "page_starts", *call.page_starts).shape({{"batch + 1", batch + 1}});
-    } else {
-      table.shape({{"batch", batch}, {"max_pages"}});
-    }
-    pages.table = view_with_batch<2>(*call.page_table);
-    pages.starts = View<1>(call.page_starts);
-    pages.entries = narrow("page_table's length", size_from_end(*call.page_table, 0));
-  }
-  // Pages without tokens are the same as no pages, and need no division by zero.
-  if (pages.size == 0) pages = {.table = {}, .starts = {}, .entries = 0, .size = 1, .count = 0};
+  pages.by_size = Divider(pages.size);
   return pages;
+}
+
+void* read_schedule(Argument argument, const Tensor& schedule, int batch) {
+  static_assert(sizeof(Schedule::Entry) == MlaSchedule::columns * sizeof(int32_t));
+  argument.dtype({DType::i32}).shape({{"batch", batch}, {"columns", MlaSchedule::columns}}).contiguous();
+  return schedule.data;
 }
 
 void read_scoring(const MlaDecode& call, const Checker& check, const QueryAxes& axes, Problem& problem) {
@@ -150,6 +171,26 @@ Problem read_problem(const MlaDecode& call) {
   read_cache(call, check, problem);
   problem.pages = read_pages(call, check, problem.batch);
   read_scoring(call, check, axes, problem);
+  if (call.schedule) problem.schedule = read_schedule(check("schedule", *call.schedule), *call.schedule, problem.batch);
+  return problem;
+}
+
+Problem read_problem(const MlaSchedule& call) {
+  const Checker check("mla_schedule", "lengths", call.lengths);
+  indices(check, "lengths", call.lengths).shape({{"batch"}});
+  if (call.page_size < 1 || call.page_size > INT32_MAX) {
+    refuse("mla_schedule", "page_size must be from 1 to ", INT32_MAX, ", found ", call.page_size);
+  }
+  Problem problem{};
+  problem.batch = narrow("the batch size", call.lengths.shape[0]);
+  problem.lengths = View<1>(call.lengths);
+  problem.pages = read_table(check, call.page_table, call.page_starts, problem.batch);
+  problem.pages.size = static_cast<int>(call.page_size);
+  problem.pages.by_size = Divider(call.page_size);
+  problem.pages.count = INT32_MAX;
+  problem.schedule = read_schedule(
+      check("out", call.out).apart_from("page_table", call.page_table).apart_from("lengths", call.lengths), call.out,
+      problem.batch);
   return problem;
 }
 
@@ -200,6 +241,10 @@ void mla_decode(const MlaDecode& decode, const Context& context) {
   const mla::Problem problem = mla::read_problem(decode);
   if (device_info(decode.q.device).kind == DeviceKind::cpu) mla::check_contents(problem);
   if (decode.out.elements() > 0) mla::operation.run(problem, decode.q.device, context);
+}
+
+void mla_schedule(const MlaSchedule& schedule, const Context& context) {
+  mla::scheduling.run(mla::read_problem(schedule), schedule.lengths.device, context);
 }
 
 }  // namespace tegula

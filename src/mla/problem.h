@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "tegula/math/divider.h"
 #include "tegula/math/softmax.h"
 
 #include "runtime/operation.h"
@@ -15,11 +16,12 @@ constexpr int no_page = -1;
 
 /// Where each request's tokens lie in the pool.
 struct Pages {
-  View<2> table;   ///< [request, entry]; with `starts`, the first stride is 0. Without it, request i has page i.
-  View<1> starts;  ///< Of each request's entries.
-  int entries;     ///< In a row of `table`; 1 without a table.
-  int size;        ///< Tokens in a page: at least 1.
-  int count;       ///< Pages in the pool.
+  View<2> table = {};   ///< [request, entry]; with `starts`, the first stride is 0. Without it, request i has page i.
+  View<1> starts = {};  ///< Of each request's entries.
+  int entries = 1;      ///< In a row of `table`; 1 without a table.
+  int size = 1;         ///< Tokens in a page: at least 1.
+  int count = 0;        ///< Pages in the pool.
+  Divider by_size = {};
 
   /// The entries that belong to one request.
   struct Span {
@@ -29,16 +31,16 @@ struct Pages {
 
   [[nodiscard]] TEGULA_HOST_DEVICE Span span(int request) const {
     if (!starts) return {0, entries};
-    const int64_t first = starts.load_integer(request);
-    const int64_t end = starts.load_integer(request + 1);
+    const int first = *starts.at<int>(request);
+    const int end = *starts.at<int>(request + 1);
     if (first < 0 || end < first || end > entries) return {0, 0};
-    return {static_cast<int>(first), static_cast<int>(end - first)};
+    return {first, end - first};
   }
 
   /// The page in an entry of the request's span, or `no_page` if that is outside the pool.
   [[nodiscard]] TEGULA_HOST_DEVICE int page(int request, int entry) const {
-    const int64_t page = table ? table.load_integer(request, entry) : request;
-    return page < 0 || page >= count ? no_page : static_cast<int>(page);
+    const int page = table ? *table.at<int>(request, entry) : request;
+    return page < 0 || page >= count ? no_page : page;
   }
 };
 
@@ -67,6 +69,7 @@ struct Problem {
   int kv_heads;
   int value_width;
   int rope_width;
+  Divider by_group;  ///< By the query heads for each KV head.
 
   /// [request, query, head, column], in one 16-bit type and with a last stride of 1. When queries are ragged, the first
   /// stride is 0, here and in `lse` and `mask`. A RoPE part has its own view even if the caller's is joined.
@@ -81,6 +84,7 @@ struct Problem {
   View<1> lengths;
   View<1> query_starts;
   Pages pages;
+  void* schedule;  ///< Optional: an entry of `Schedule` for each request.
 
   int mask_columns;
   float log2_scale;  ///< Turns a product of query and key into a base-2 score.
@@ -88,15 +92,14 @@ struct Problem {
   bool causal;
   bool batch_invariant;
 
-  /// Query heads for each KV head.
-  [[nodiscard]] TEGULA_HOST_DEVICE int group() const { return heads / kv_heads; }
+  [[nodiscard]] TEGULA_HOST_DEVICE int group() const { return by_group.divisor(); }
 
   /// Query tokens in the whole call.
   [[nodiscard]] TEGULA_HOST_DEVICE int tokens() const { return query_starts ? queries : batch * queries; }
 
   /// For ragged queries, and `index` up to `batch`.
   [[nodiscard]] TEGULA_HOST_DEVICE int query_start(int index) const {
-    return static_cast<int>(std::clamp<int64_t>(query_starts.load_integer(index), 0, queries));
+    return std::clamp(*query_starts.at<int>(index), 0, queries);
   }
 
   /// The part of the query axis that requests own. The rest is padding, which gets zeros and `empty_lse`.
@@ -105,18 +108,18 @@ struct Problem {
   }
 
   [[nodiscard]] TEGULA_HOST_DEVICE Request request(int index) const {
-    const int64_t length = lengths.load_integer(index);
+    const int length = *lengths.at<int>(index);
     const Pages::Span span = pages.span(index);
     const int first = query_starts ? query_start(index) : 0;
     const int count = query_starts ? std::max(query_start(index + 1) - first, 0) : queries;
     const bool broken = length < 0 || length > max_length || length > int64_t{span.count} * pages.size ||
                         (mask && count > mask_columns);
-    return {index, first, count, span.first, broken ? 0 : static_cast<int>(length), broken};
+    return {index, first, count, span.first, broken ? 0 : length, broken};
   }
 
   /// The page that holds a key below the request's length, or `no_page`. The key is its token `key % pages.size`.
   [[nodiscard]] TEGULA_HOST_DEVICE int page_of(const Request& request, int key) const {
-    return pages.page(request.index, request.first_entry + key / pages.size);
+    return pages.page(request.index, request.first_entry + pages.by_size.quotient(key));
   }
 
   /// Every query of the request sees all keys below this one.
@@ -135,11 +138,15 @@ struct Problem {
     return !mask || new_key < 0 || *mask.at<uint8_t>(request.index, request.first_query + query, new_key) != 0;
   }
 
-  /// Writes a row's lse, and returns the factor that turns its weighted sum of values into `out`.
-  /// `query` is on the query axis.
+  /// The factor that turns a row's weighted sum of values into `out`.
+  [[nodiscard]] TEGULA_HOST_DEVICE float normalizer(const Softmax& softmax, int head) const {
+    return softmax.normalizer(sinks ? *sinks.at<float>(head) * log2_e : -infinity);
+  }
+
+  /// Writes a row's lse, and returns its normalizer. `query` is on the query axis.
   TEGULA_HOST_DEVICE float finish_row(const Softmax& softmax, int request, int query, int head) const {
     if (lse) *lse.at<float>(request, query, head) = softmax.log_sum(empty_lse);
-    return softmax.normalizer(sinks ? *sinks.at<float>(head) * log2_e : -infinity);
+    return normalizer(softmax, head);
   }
 };
 

@@ -1,0 +1,172 @@
+// The two value groups of the Hopper kernel. Each sums the weighted values for half of the columns, and writes them.
+#pragma once
+
+#include "mla/sm90_layout.h"
+
+namespace tegula::mla::sm90 {
+
+template <class Loop>
+class Summer {
+  using T = typename Loop::T;
+  using Slice = typename Loop::Slice;
+  static constexpr int slices = Loop::half / Loop::slice_columns;
+  using Sums = Slice[slices];
+  using PerQuery = typename Loop::PerQuery;
+
+ public:
+  TEGULA_DEVICE Summer(const Partials& partials, int side, bool paired)
+      : partials_(partials), side_(side), paired_(paired) {}
+
+  TEGULA_DEVICE void run() {
+    for (;; at_.next_piece()) {
+      Loop::weighed(left).wait(at_.left);
+      int tiles = uniform(current_piece().tiles);
+      if (tiles == 0) return;
+      if constexpr (Loop::wide) {  // The queries' step.
+        release(Loop::released(left)[at_.left]);
+        at_.next_left();
+      }
+
+      Sums sums;
+      for_each_sum(sums, [](auto, float& sum) { sum = 0; });
+      TEGULA_NO_UNROLL
+      while (true) {
+        add_step(sums);
+        if (--tiles == 0) break;
+        end_step();
+      }
+      write(sums);
+      end_step();
+    }
+  }
+
+ private:
+  [[nodiscard]] TEGULA_DEVICE Piece current_piece() const { return load_record<Piece>(Loop::piece(at_.piece)); }
+
+  /// This group's half of the step's latent part.
+  [[nodiscard]] TEGULA_DEVICE SharedTile<T, tile_keys, Loop::half> values() const {
+    return {side_ == left ? Loop::left_stage(at_.left).base : Loop::right_stage(at_.right).base};
+  }
+
+  TEGULA_DEVICE void release(Barrier released) const {
+    sync_warp();
+    if (lane_index() >= 2) return;
+    if (Loop::wide && paired_) {
+      released.release_in_block(lane_index());
+    } else {
+      released.arrive();
+    }
+  }
+
+  TEGULA_DEVICE void end_step() {
+    if (side_ == right) release(Loop::released(right)[at_.right]);
+    release(Loop::released(left)[at_.left]);
+    at_.next_left();
+    at_.next_right();
+  }
+
+  template <class Visit>
+  TEGULA_DEVICE static void for_each_sum(Sums& sums, Visit visit) {
+    TEGULA_UNROLL
+    for (int slice = 0; slice < slices; ++slice) {
+      Loop::for_each_element(sums[slice], [&](auto row, auto, float& sum) { visit(row, sum); });
+    }
+  }
+
+  TEGULA_DEVICE void add_step(Sums& sums) const {
+    const auto own_values = uniform_tile(values());
+    const auto weights = uniform_tile(Loop::weights(at_.left));
+    Loop::weighed(side_).wait(side_ == left ? at_.left : at_.right);
+    rescale(sums);
+    TEGULA_UNROLL
+    for (int slice = 0; slice < slices; ++slice) {
+      const auto part = own_values.template part<tile_keys, Loop::slice_columns>(0, slice * Loop::slice_columns);
+      if constexpr (Loop::wide) {
+        start_product(sums[slice], weights, part);
+      } else {
+        start_product(sums[slice], transposed(part), weights);
+      }
+    }
+    commit_products();
+    static_assert(slices <= 2);
+    wait_products(sums[0], sums[slices - 1]);
+  }
+
+  TEGULA_DEVICE void rescale(Sums& sums) const {
+    PerQuery factors;
+    load(factors, Loop::factors(at_.left));
+    bool moved = false;
+    for_each(factors, [&](auto, float factor) { moved |= factor != 1; });
+    if (ballot(moved) != 0) for_each_sum(sums, [&](auto row, float& sum) { sum *= factors[row]; });
+  }
+
+  /// Writes a piece's rows, by way of this group's half of the last stage.
+  TEGULA_DEVICE void write(Sums& sums) const {
+    const Piece piece = current_piece();
+
+    const SharedArray<Ending> endings = Loop::endings(at_.piece);
+    if (uniform(piece.is_whole()) != 0) {
+      Loop::ended().wait(at_.piece);
+      PerQuery factors;
+      for_each(factors, [&](auto row, float& factor) { factor = endings.load(row).normalizer; });
+      stage_rows<T>(sums, factors);
+    } else {
+      stage_part(sums, piece.rows);
+    }
+    fence_shared_for_async();  // TMA writes here next.
+    sync_group(side_);
+
+    constexpr int run = 16 / sizeof(T);
+    constexpr int row_threads = Loop::half / run;
+    const int column = group_thread() % row_threads * run;
+    TEGULA_UNROLL
+    for (int first = 0; first < Loop::rows; first += warpgroup_size / row_threads) {
+      const int row = first + group_thread() / row_threads;
+      const auto found = load_shared<Vector<T, run>>(values().at(row, column));
+      T* target = static_cast<T*>(endings.load(row).target);
+      if (row < piece.rows)
+        store_global(reinterpret_cast<Vector<T, run>*>(target + side_ * Loop::half + column), found);
+    }
+  }
+
+  TEGULA_DEVICE void stage_part(Sums& sums, int rows) const {
+    PerQuery peaks;
+    fill(peaks, 1e-30F);
+    for_each_sum(sums, [&](auto row, float sum) { peaks[row] = fmaxf(peaks[row], fabsf(sum)); });
+    Loop::reduce(peaks, Max{}, side_, Loop::left_stages + side_);
+    PerQuery factors;
+    for_each(factors, [&](auto row, float& factor) { factor = quick_divide(Partials::peak, peaks[row]); });
+    stage_rows<f16>(sums, factors);
+
+    Loop::ended().wait(at_.piece);
+    for_each(peaks, [&](auto row, float peak) {
+      if (!Loop::speaks_for_rows() || row >= rows) return;
+      const Ending ending = Loop::endings(at_.piece).load(row);
+      partials_.headers[ending.slot].scales[side_] = peak * ending.normalizer / Partials::peak;
+    });
+  }
+
+  template <class Stored>
+  TEGULA_DEVICE void stage_rows(Sums& sums, const PerQuery& factors) const {
+    sync_group(side_);  // Every warp has read the values that are overwritten.
+    const SharedTile<Stored, Loop::rows, Loop::half, 128, tile_keys> rows{values().base};
+    for_each_sum(sums, [&](auto row, float& sum) { sum *= factors[row]; });
+    TEGULA_UNROLL
+    for (int slice = 0; slice < slices; ++slice) {
+      Operand<Stored, Slice::rows, Slice::columns, warpgroup_warps> rounded;
+      convert(rounded, sums[slice]);
+      if constexpr (Loop::wide) {
+        store(rows, rounded, 0, slice * Loop::slice_columns);
+      } else {
+        store(transposed(rows), rounded);
+      }
+    }
+  }
+
+  const Partials& partials_;
+  int side_;
+  bool paired_;
+  typename Loop::Position at_;
+};
+
+}  // namespace tegula::mla::sm90
