@@ -197,6 +197,24 @@ TEST(HostTarget, AllowsHarmlessSharing) {
   EXPECT_TRUE(reports("no fault", [] { store_shared(shared_memory() + thread_index(), uint8_t(thread_index())); }));
 }
 
+TEST(HostTarget, TakesAFenceAnywhereBetweenTheWriteAndItsReader) {
+  const Buffer<int> out(4);
+  const auto fence_in_reader = [&](bool after_barrier) {
+    return [&out, after_barrier] {
+      if (thread_index() == 0) words.store(0, 1);
+      if (thread_index() == 32 && !after_barrier) fence_shared_for_async();
+      sync_block();
+      if (thread_index() != 32) return;
+      if (after_barrier) fence_shared_for_async();
+      bulk_store(out.data(), words.base, 16);
+      commit_stores();
+      wait_stores_read();
+    };
+  };
+  EXPECT_TRUE(reports("no fault", fence_in_reader(true)));
+  EXPECT_TRUE(reports("missing fence: a TMA store", fence_in_reader(false)));
+}
+
 TEST(HostTarget, OrdersThroughALoadWhatCameBeforeIt) {
   const Buffer<int> data(8);
   const Barrier landed{words.at(4)};
