@@ -13,7 +13,8 @@ namespace tegula::ssd {
 namespace general {
 namespace {
 
-constexpr int resident_blocks = 2;
+// As many as leave each thread the registers for its terms.
+constexpr int resident_blocks(bool is_float32) { return is_float32 ? 2 : 3; }
 
 /// What a window did to the state that it was given.
 struct Handover {
@@ -36,7 +37,7 @@ struct Plan {
         state_floats(State::floats(p.state)) {
     // Each pass leaves one window out. A window also reads the states of all those before it, which limits their
     // number.
-    const int64_t room = int64_t{resident_blocks} * device.multiprocessors;
+    const int64_t room = int64_t{resident_blocks(p.x.dtype == DType::f32)} * device.multiprocessors;
     const int chunks = ceil_div(p.length, side);
     const auto wanted = static_cast<int>(std::min(room / strands + 1, static_cast<int64_t>(std::sqrt(4.0 * chunks))));
     if (wanted > 3) {
@@ -53,7 +54,7 @@ struct Plan {
 template <class T>
 struct Scan {
   static constexpr int threads = block_threads;
-  static constexpr int blocks_per_multiprocessor = resident_blocks;
+  static constexpr int blocks_per_multiprocessor = resident_blocks(!Half<T>);
 
   Problem p;
   Plan plan;
@@ -101,6 +102,7 @@ struct Scan {
       }
       replaced |= run.opens;
       const bool exact = replaced || !first_pass;
+      if (!exact && !run.outlasts) continue;
       for (int first = run.begin; first < run.end; first += side) {
         log2_decay += scan.advance(first, std::min(int{side}, run.end - first), exact);
       }

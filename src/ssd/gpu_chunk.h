@@ -8,6 +8,7 @@
 
 #include "ssd/gpu_terms.h"
 #include "ssd/problem.h"
+#include "ssd/recurrence.h"
 
 namespace tegula::ssd::general {
 
@@ -52,14 +53,10 @@ struct State {
   }
 };
 
-/// state = 2^exponent * state + added. A decay near 1 is applied as its distance from 1: rounded as it stands, it would
-/// be wrong in the same direction time after time.
+/// state = 2^exponent * state + added
 TEGULA_DEVICE void decay_and_add(Piece& state, float exponent, const Piece& added) {
-  const bool slow = exponent > -1;
-  const float factor = slow ? expm1f(exponent * ln_2) : power_of_two(exponent);
-  for_each(state, [&](Row row, Column column, float& value) {
-    value = fmaf(factor, value, added(row, column)) + (slow ? value : 0.0F);
-  });
+  const Decay<float> decay = decay_of(exponent);
+  for_each(state, [&](Row row, Column column, float& value) { value = decay.apply(value, added(row, column)); });
 }
 
 /// A token's step, and log2 of the decay from the chunk's start through it. That sum is kept as two floats, since
@@ -160,8 +157,9 @@ struct ChunkScan {
 
   TEGULA_DEVICE void fetch(Input target, const View<4>& source, int first, int count, int third, int column,
                            int columns) const {
-    target.template fetch<block_threads>(source.at<T>(row, first, third, column), source.strides[1], source.strides[3],
-                                         count, columns - column);
+    const tile::Window<const T> window{source.at<T>(row, first, third, column), source.strides[1], count,
+                                       columns - column};
+    target.template fetch<block_threads>(window, source.strides[3]);
   }
 
   TEGULA_DEVICE void stage_B_and_C(int first, int count, int n, bool with_output) const {
@@ -209,7 +207,9 @@ struct ChunkScan {
     }
     T* corner = p.out.at<T>(row, first, head, first_channel);
     for_each(out, [&](Row c, Column t, float& value) {
-      if (c < channels && t < count) corner[p.out.offset(0, t.number, 0, c.number)] = from_float<T>(value);
+      T* target = corner + c * p.out.strides[3] + t * p.out.strides[1];
+      const T rounded = from_float<T>(value);
+      if (c < channels && t < count) *target = rounded;
     });
   }
 };

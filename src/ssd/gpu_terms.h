@@ -92,38 +92,77 @@ struct SharedTerms {
     for (int i = 0; i < Count; ++i) store(term(i), source.terms[i]);
   }
 
-  /// A whole block copies `rows` by `columns` of a matrix with any strides, and fills the rest with zeros. Neighbouring
-  /// threads follow the axis with the smaller stride.
+  /// A whole block copies a window whose columns have any stride, and fills the rest of the tile with zeros.
   template <int Threads, class T>
-  TEGULA_DEVICE void fetch(const T* corner, int64_t row_stride, int64_t column_stride, int rows, int columns) const {
-    constexpr int row_pairs = Size / 2;
-    constexpr int turns = Size * row_pairs / Threads;
-    const int thread = tile::thread_index();
-    const bool down = row_stride < column_stride;
-    const int row = down ? thread % Size : thread / row_pairs;
-    const int column = 2 * (down ? thread / Size : thread % row_pairs);
-    const int row_step = down ? 0 : Threads / row_pairs;
-    const int column_step = down ? 2 * Threads / Size : 0;
+  TEGULA_DEVICE void fetch(tile::Window<const T> source, int64_t column_stride) const {
+    constexpr int run = 4;
+    const uintptr_t counts =
+        reinterpret_cast<uintptr_t>(source.corner) / sizeof(T) | source.row_stride | source.columns;
+    if (column_stride == 1 && counts % run == 0) {
+      fetch_runs<Threads, run>(source);
+    } else {
+      fetch_pairs<Threads>(source, column_stride);
+    }
+  }
 
-    T pairs[turns][2] = {};
-    int64_t offset = row * row_stride + column * column_stride;
+ private:
+  template <int Threads, int Run, class T>
+  TEGULA_DEVICE void fetch_runs(tile::Window<const T> source) const {
+    constexpr int down = Threads * Run / Size;
+    const int row = static_cast<unsigned>(tile::thread_index()) / (Size / Run);
+    const int column = static_cast<unsigned>(tile::thread_index()) % (Size / Run) * Run;
+    const int rows = column < source.columns ? source.rows - row : 0;
+    const T* address = source.at(row, column);
+    tile::Vector<T, Run> runs[Size / down] = {};
     TEGULA_UNROLL
-    for (int turn = 0; turn < turns; ++turn) {
-      const int left = row + turn * row_step < rows ? columns - column - turn * column_step : 0;
-      if (left > 0) pairs[turn][0] = corner[offset];
-      if (left > 1) pairs[turn][1] = corner[offset + column_stride];
-      offset += row_step * row_stride + column_step * column_stride;
+    for (int turn = 0; turn < Size / down; ++turn, address += down * source.row_stride) {
+      if (turn * down < rows) runs[turn] = tile::load_global(reinterpret_cast<const tile::Vector<T, Run>*>(address));
     }
     TEGULA_UNROLL
-    for (int turn = 0; turn < turns; ++turn) {
-      FloatPair rest{to_float(pairs[turn][0]), to_float(pairs[turn][1])};
+    for (int turn = 0; turn < Size / down; ++turn)
+      put(Tile::offset(row, column) + Tile::offset(turn * down, 0), runs[turn]);
+  }
+
+  // Neighbouring threads follow the axis with the smaller stride.
+  template <int Threads, class T>
+  TEGULA_DEVICE void fetch_pairs(tile::Window<const T> source, int64_t column_stride) const {
+    constexpr int turns = 8;
+    const auto thread = static_cast<unsigned>(tile::thread_index());
+    const bool by_rows = source.row_stride < column_stride;
+    const int down = by_rows ? 0 : 2 * Threads / Size;
+    const int right = by_rows ? 2 * Threads / Size : 0;
+    const int64_t stride = down * source.row_stride + right * column_stride;
+    int row = by_rows ? thread % Size : thread / (Size / 2);
+    int column = 2 * (by_rows ? thread / Size : thread % (Size / 2));
+    const T* address = source.corner + row * source.row_stride + column * column_stride;
+    TEGULA_NO_UNROLL
+    for (; row < Size && column < Size; row += turns * down, column += turns * right) {
+      tile::Vector<T, 2> pairs[turns] = {};
       TEGULA_UNROLL
-      for (int i = 0; i < Count; ++i) {
-        const uint32_t word = pack<bf16>(rest.first, rest.second);
-        tile::store_shared(term(i).at(row + turn * row_step, column + turn * column_step), word);
-        rest = {rest.first - unpack<bf16>(word).first, rest.second - unpack<bf16>(word).second};
+      for (int turn = 0; turn < turns; ++turn, address += stride) {
+        const int count = source.inside(row + turn * down, column + turn * right, 2);
+        if (count > 0) pairs[turn][0] = tile::load_global(address);
+        if (count > 1) pairs[turn][1] = tile::load_global(address + column_stride);
+      }
+      TEGULA_UNROLL
+      for (int turn = 0; turn < turns; ++turn) put(Tile::offset(row + turn * down, column + turn * right), pairs[turn]);
+    }
+  }
+
+  template <class T, int Run>
+  TEGULA_DEVICE void put(int offset, tile::Vector<T, Run> values) const {
+    tile::Vector<uint32_t, Run / 2> words[Count];
+    TEGULA_UNROLL
+    for (int k = 0; k < Run / 2; ++k) {
+      FloatPair rest{to_float(values[2 * k]), to_float(values[2 * k + 1])};
+      TEGULA_UNROLL
+      for (auto& word : words) {
+        word[k] = pack<bf16>(rest.first, rest.second);
+        rest = {rest.first - unpack<bf16>(word[k]).first, rest.second - unpack<bf16>(word[k]).second};
       }
     }
+    TEGULA_UNROLL
+    for (int i = 0; i < Count; ++i) tile::store_shared(term(i).base + offset, words[i]);
   }
 };
 
