@@ -59,4 +59,36 @@ struct SsdScan {
 size_t ssd_scan_workspace(const SsdScan& scan, std::string_view kernel = {});
 void ssd_scan(const SsdScan& scan, const Context& context = {});
 
+/// The same recurrence for the next token, or the next few, of each row, on a pool of states. Every tensor has its own
+/// type (float32, float16 or bfloat16) and any strides. The tokens axis may be left off all that have it.
+///
+/// A state of [slots, channels, state] selects the Mamba-1 form, in which no tensor has a heads or groups axis.
+struct SsdStep {
+  Tensor state;                        ///< [slots, heads, head_dim, state], read and written.
+  Tensor x;                            ///< [batch, tokens, heads, head_dim]
+  Tensor dt;                           ///< [batch, tokens, heads], or like x.
+  Tensor A;                            ///< [heads] or [heads, head_dim, state]
+  Tensor B;                            ///< [batch, tokens, groups, state]
+  Tensor C;                            ///< Like B.
+  Tensor out;                          ///< Like x. It must overlap no other tensor.
+  std::optional<Tensor> D = {};        ///< [heads] or [heads, head_dim]
+  std::optional<Tensor> z = {};        ///< Like x.
+  std::optional<Tensor> dt_bias = {};  ///< [heads] or [heads, head_dim]
+  bool dt_softplus = false;
+  float dt_min = 0;
+  float dt_max = std::numeric_limits<float>::infinity();
+
+  /// [batch] slots to read, as in `StatePool`. A row with no state to read and none to write gives zeros.
+  std::optional<Tensor> slots = {};
+
+  /// [batch] slots for the last state, or [batch, tokens] for the state after each token. Left out, a row writes the
+  /// slot that it read. No row may write a slot that another row uses.
+  std::optional<Tensor> write_slots = {};
+
+  int64_t pad_slot = -1;
+};
+
+/// Needs no workspace.
+void ssd_step(const SsdStep& step, const Context& context = {});
+
 }  // namespace tegula

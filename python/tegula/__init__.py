@@ -8,5 +8,6 @@ from tegula.mla import mla_decode as mla_decode
 from tegula.mla import mla_decode_workspace as mla_decode_workspace
 from tegula.mla import mla_schedule as mla_schedule
 from tegula.ssd import ssd_scan as ssd_scan
+from tegula.ssd import ssd_step as ssd_step
 
 __version__ = build_info().version

@@ -1,4 +1,4 @@
-"""The Mamba-2 scan."""
+"""The Mamba-2 recurrence: a scan over whole sequences, and a step for decoding."""
 
 import math
 from collections.abc import Sequence
@@ -74,3 +74,55 @@ def ssd_scan(
         return result
 
     return forward_only("ssd_scan", compute, x, dt, A, B, C, D, z, dt_bias, initial_states)
+
+
+def ssd_step(
+    state: Tensor,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    *,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: Sequence[float] = (0.0, math.inf),
+    slots: Tensor | None = None,
+    write_slots: Tensor | None = None,
+    pad_slot: int = -1,
+    out: Tensor | None = None,
+    kernel: str | None = None,
+) -> Tensor:
+    """Advance states in place by one token of `ssd_scan`'s recurrence, or a few, and return the output, like `x`.
+
+    Each tensor may be float32, float16 or bfloat16, with any strides. A `state` of [slots, channels, state] selects
+    the Mamba-1 form, in which no tensor has a heads or groups axis and A is [channels, state].
+
+    Args:
+        state: [slots, heads, head_dim, state].
+        x, z: [batch, heads, head_dim]. For several tokens, put a tokens axis after batch in x, z, dt, B, C and out.
+        dt: [batch, heads], or like x.
+        A: [heads] or [heads, head_dim, state].
+        B, C: [batch, groups, state].
+        D, dt_bias: [heads] or [heads, head_dim].
+        slots: [batch] slots to read. Left out, row i reads slot i.
+        write_slots: [batch] slots for the last state, or [batch, tokens] for the state after each token. Left out, a
+            row writes the slot that it read.
+        pad_slot: This slot, like any outside the pool, reads as zeros and is never written. A row with no other slot
+            to read or write gives zeros.
+        out: Where to write the output. It must not overlap an input.
+        kernel: Forces a kernel of `tegula.kernels()`.
+    """
+
+    def compute() -> Tensor:
+        result = torch.empty_like(x, memory_format=torch.contiguous_format) if out is None else out
+        dt_min, dt_max = dt_limit
+        _library.native.run_ssd_step(
+            state, x, dt, A, B, C, result, D, z, dt_bias, dt_softplus, dt_min, dt_max, slots, write_slots, pad_slot,
+            kernel,
+        )  # fmt: skip
+        return result
+
+    return forward_only("ssd_step", compute, state, x, dt, A, B, C, D, z, dt_bias)

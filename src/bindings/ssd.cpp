@@ -43,8 +43,34 @@ void run_ssd_scan(AnyView x, AnyView dt, AnyView A, AnyView B, AnyView C, AnyVie
   ssd_scan(scan, call.context(scan.x.device, ssd_scan_workspace(scan, call.kernel())));
 }
 
+void run_ssd_step(AnyView state, AnyView x, AnyView dt, AnyView A, AnyView B, AnyView C, AnyView out, AnyView D,
+                  AnyView z, AnyView dt_bias, bool dt_softplus, double dt_min, double dt_max, AnyView slots,
+                  AnyView write_slots, int64_t pad_slot, ffi::Optional<ffi::String> kernel) {
+  Call call("ssd_step", std::move(kernel));
+  const SsdStep step{
+      .state = call.tensor("state", state),
+      .x = call.tensor("x", x),
+      .dt = call.tensor("dt", dt),
+      .A = call.tensor("A", A),
+      .B = call.tensor("B", B),
+      .C = call.tensor("C", C),
+      .out = call.tensor("out", out),
+      .D = call.optional("D", D),
+      .z = call.optional("z", z),
+      .dt_bias = call.optional("dt_bias", dt_bias),
+      .dt_softplus = dt_softplus,
+      .dt_min = static_cast<float>(dt_min),
+      .dt_max = static_cast<float>(dt_max),
+      .slots = call.optional("slots", slots),
+      .write_slots = call.optional("write_slots", write_slots),
+      .pad_slot = pad_slot,
+  };
+  ssd_step(step, call.context(step.state.device));
+}
+
 }  // namespace
 
 TEGULA_EXPORT(run_ssd_scan);
+TEGULA_EXPORT(run_ssd_step);
 
 }  // namespace tegula::bindings

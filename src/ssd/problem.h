@@ -20,8 +20,10 @@ struct Pool {
 
   [[nodiscard]] TEGULA_HOST_DEVICE int slot_of(int64_t entry) const {
     if (entry < 0 || entry >= entries) return no_slot;
-    if (!slots) return static_cast<int>(entry);
-    const int64_t slot = slots.load_integer(entry);
+    return slots ? checked(slots.load_integer(entry)) : static_cast<int>(entry);
+  }
+
+  [[nodiscard]] TEGULA_HOST_DEVICE int checked(int64_t slot) const {
     return slot < 0 || slot >= size || slot == pad_slot ? no_slot : static_cast<int>(slot);
   }
 };

@@ -6,25 +6,35 @@
 #include "cpu/level.h"
 #include "runtime/check.h"
 #include "ssd/problem.h"
+#include "ssd/step_problem.h"
 
 namespace tegula {
 namespace {
 
 using ssd::Pool;
 using ssd::Problem;
+using ssd::StepProblem;
 
 const Operation<Problem> scan_kernels("ssd_scan",
                                       {
 #if TEGULA_WITH_GPU
-                                          &ssd::scan_sm90, &ssd::scan_gpu,
+                                          &ssd::scan_sm90,
+                                          &ssd::scan_gpu,
 #endif
                                       },
                                       cpu::kernels<Problem>());
 
+const Operation<StepProblem> step_kernels("ssd_step",
+                                          {
+#if TEGULA_WITH_GPU
+                                              &ssd::step_gpu,
+#endif
+                                          },
+                                          cpu::kernels<StepProblem>());
+
 // Kernels count tokens, slots and blocks in 32 bits; only offsets have 64.
 constexpr int64_t most_entries = int64_t{1} << 30;
 constexpr int64_t most_channels = int64_t{1} << 24;
-constexpr int64_t most_state = 4096;
 
 constexpr std::initializer_list<DType> float_types = {DType::f32, DType::f16, DType::bf16};
 constexpr std::initializer_list<DType> index_types = {DType::i32, DType::i64};
@@ -32,6 +42,35 @@ constexpr std::initializer_list<DType> index_types = {DType::i32, DType::i64};
 int limited(const Argument& argument, std::string_view what, int64_t size, int64_t most) {
   if (size > most) argument.refuse("must have at most ", most, " ", what, ", found ", size);
   return static_cast<int>(size);
+}
+
+int state_size(const Argument& argument, int64_t size) {
+  if (size == 0) argument.refuse("must have a state of at least 1 value, found 0");
+  return limited(argument, "state values a channel", size, ssd::most_state);
+}
+
+int group_count(const Argument& B, int64_t groups, int heads) {
+  if (groups == 0 || heads % groups != 0) {
+    B.refuse("must have a number of groups that divides the ", heads, " heads, found ", groups);
+  }
+  return limited(B, "groups", groups, most_channels);
+}
+
+// Checks a list of indices, and gives its length.
+int indices(const Checker& check, std::string_view name, const Tensor& tensor, Axis axis) {
+  return limited(check(name, tensor).dtype(index_types).shape({axis}), "entries", tensor.shape[0], most_entries);
+}
+
+StepRule step_rule(std::string_view operation, bool softplus, float low, float high) {
+  if (!(low <= high)) refuse(operation, "dt_limit must be a lower and an upper bound, found ", low, " and ", high);
+  return {.use_softplus = softplus, .low = low, .high = high};
+}
+
+// A view with one more axis, of stride 0, if `absent`. The tensor's own axes leave room for it.
+template <int Rank>
+View<Rank> with_axis(View<Rank> view, int axis, bool absent) {
+  if (absent) std::ranges::rotate(view.strides + axis, view.strides + Rank - 1, view.strides + Rank);
+  return view;
 }
 
 // A tensor argument under its name. It points nowhere if the argument was left out.
@@ -82,9 +121,7 @@ class ScanChecks {
     } else {
       argument.shape({{"batch", p_.batch}, {"length", p_.length}, axes...});
     }
-    View<2 + sizeof...(Axes)> view(tensor);
-    if (packed_) std::ranges::rotate(view.strides, std::end(view.strides) - 1);
-    return view;
+    return with_axis(View<2 + sizeof...(Axes)>(tensor), 0, packed_);
   }
 
   void read_sizes() {
@@ -100,12 +137,8 @@ class ScanChecks {
 
     tokens("B", scan_.B, {scan_.x.dtype}, Axis{"groups"}, Axis{"state"});
     const Argument B = check_("B", scan_.B);
-    p_.groups = limited(B, "groups", scan_.B.shape[scan_.B.rank - 2], most_channels);
-    p_.state = limited(B, "state values a group", scan_.B.shape[scan_.B.rank - 1], most_state);
-    if (p_.state == 0) B.refuse("must have a state of at least 1, found 0");
-    if (p_.groups == 0 || p_.heads % p_.groups != 0) {
-      B.refuse("must have a number of groups that divides the ", p_.heads, " heads, found ", p_.groups);
-    }
+    p_.groups = group_count(B, scan_.B.shape[scan_.B.rank - 2], p_.heads);
+    p_.state = state_size(B, scan_.B.shape[scan_.B.rank - 1]);
   }
 
   void read_tokens() {
@@ -131,24 +164,16 @@ class ScanChecks {
       Argument D = check_("D", *scan_.D).dtype(float_types);
       scan_.D->rank == 1 ? D.shape({heads}) : D.shape({heads, {"head_dim", p_.head_dim}});
     }
-    if (!(scan_.dt_min <= scan_.dt_max)) {
-      refuse("ssd_scan", "dt_limit must be a lower and an upper bound, found ", scan_.dt_min, " and ", scan_.dt_max);
-    }
     p_.A = View<1>(scan_.A);
     p_.D = View<2>(scan_.D);
     p_.dt_bias = View<1>(scan_.dt_bias);
-    p_.step_rule = {.use_softplus = scan_.dt_softplus, .low = scan_.dt_min, .high = scan_.dt_max};
-  }
-
-  // Checks a list of indices, and gives its length.
-  [[nodiscard]] int indices(std::string_view name, const Tensor& tensor, Axis axis) const {
-    return limited(check_(name, tensor).dtype(index_types).shape({axis}), "entries", tensor.shape[0], most_entries);
+    p_.step_rule = step_rule("ssd_scan", scan_.dt_softplus, scan_.dt_min, scan_.dt_max);
   }
 
   void read_sequences() {
     if (scan_.cu_seqlens) {
       const Argument starts = check_("cu_seqlens", *scan_.cu_seqlens);
-      p_.sequences = indices("cu_seqlens", *scan_.cu_seqlens, {"sequences + 1"}) - 1;
+      p_.sequences = indices(check_, "cu_seqlens", *scan_.cu_seqlens, {"sequences + 1"}) - 1;
       if (p_.sequences < 0) starts.refuse("must have at least 1 entry, found 0");
       if (p_.batch != 1) starts.refuse("needs a batch of 1, found ", p_.batch);
       if (scan_.seq_idx) starts.refuse("must not be given together with seq_idx, found both");
@@ -158,7 +183,7 @@ class ScanChecks {
     if (scan_.save_positions.has_value() != scan_.saved.has_value()) {
       refuse("ssd_scan", "save_positions and saved_states must be given together, found only one");
     }
-    if (scan_.save_positions) p_.saves = indices("save_positions", *scan_.save_positions, {"saves"});
+    if (scan_.save_positions) p_.saves = indices(check_, "save_positions", *scan_.save_positions, {"saves"});
     p_.save_positions = View<1>(scan_.save_positions);
   }
 
@@ -175,7 +200,7 @@ class ScanChecks {
     return {.states = View<4>(given->states),
             .slots = View<1>(given->slots),
             .size = size,
-            .entries = given->slots ? indices(slots_name, *given->slots, slot_entries) : size,
+            .entries = given->slots ? indices(check_, slots_name, *given->slots, slot_entries) : size,
             .pad_slot = scan_.pad_slot};
   }
 
@@ -202,9 +227,116 @@ class ScanChecks {
   Problem p_{};
 };
 
-bool has_no_channels(const Problem& problem) {
-  return problem.batch == 0 || problem.heads == 0 || problem.head_dim == 0;
-}
+class StepChecks {
+ public:
+  explicit StepChecks(const SsdStep& step)
+      : step_(step),
+        check_("ssd_step", "state", step.state),
+        headless_(step.state.rank == 3),
+        single_(step.x.rank != step.state.rank) {}
+
+  StepProblem problem() {
+    read_sizes();
+    read_tokens();
+    read_parameters();
+    read_slots();
+    check_apart(check_, {{"out", step_.out}, {"state", step_.state}},
+                {{"x", step_.x}, {"dt", step_.dt}, {"B", step_.B}, {"C", step_.C}, {"z", step_.z}});
+    check_("out", step_.out).writable().apart_from("state", step_.state);
+    return p_;
+  }
+
+ private:
+  // Checks a tensor of [batch, tokens, axes...], whose tokens axis is absent if x's is.
+  template <class... Axes>
+  [[nodiscard]] View<4> tokens(std::string_view name, const Tensor& tensor, Axes... axes) const {
+    Argument argument = check_(name, tensor).dtype(float_types);
+    single_ ? argument.shape({batch_, axes...}) : argument.shape({batch_, tokens_, axes...});
+    return with_axis(with_axis(View<4>(tensor), 1, single_), 2, headless_);
+  }
+
+  // The same for [batch, tokens, outer, inner], where the Mamba-1 form has no outer axis.
+  [[nodiscard]] View<4> lines(std::string_view name, const Tensor& tensor, Axis outer, Axis inner) const {
+    return headless_ ? tokens(name, tensor, inner) : tokens(name, tensor, outer, inner);
+  }
+
+  void read_sizes() {
+    Argument state = check_("state", step_.state).dtype(float_types).writable();
+    if (!headless_) state.shape({{"slots"}, {"heads"}, {"head_dim"}, {"state"}});
+    const int64_t* last = &step_.state.shape[step_.state.rank - 1];
+    p_.heads = headless_ ? 1 : limited(state, "heads", last[-2], most_channels);
+    p_.head_dim = limited(state, "channels", last[-1], most_channels / std::max(p_.heads, 1));
+    p_.state = state_size(state, last[0]);
+    heads_.size = p_.heads;
+    channels_ = {headless_ ? "channels" : "head_dim", p_.head_dim};
+
+    p_.x = lines("x", step_.x, heads_, channels_);
+    const Argument x = check_("x", step_.x);
+    batch_.size = p_.batch = limited(x, "rows", step_.x.shape[0], most_entries / std::max(p_.heads, 1));
+    tokens_.size = p_.tokens = single_ ? 1 : limited(x, "tokens a row", step_.x.shape[1], ssd::most_step_tokens);
+    if (p_.tokens == 0) x.refuse("must have at least 1 token a row, found 0");
+  }
+
+  void read_tokens() {
+    const Axis state{"state", p_.state};
+    p_.B = lines("B", step_.B, {"groups"}, state);
+    p_.groups = headless_ ? 1 : group_count(check_("B", step_.B), step_.B.shape[step_.B.rank - 2], p_.heads);
+    p_.C = lines("C", step_.C, {"groups", p_.groups}, state);
+    const bool dt_by_head = !headless_ && step_.dt.rank < step_.x.rank;
+    p_.dt = dt_by_head ? tokens("dt", step_.dt, heads_) : lines("dt", step_.dt, heads_, channels_);
+    if (step_.z) p_.z = lines("z", *step_.z, heads_, channels_);
+    p_.out = lines("out", step_.out, heads_, channels_);
+  }
+
+  // Checks a parameter of [heads] or [heads, head_dim, axes...]; in the Mamba-1 form, of [channels, axes...].
+  template <class... Axes>
+  [[nodiscard]] View<2 + sizeof...(Axes)> parameter(std::string_view name, const Tensor& tensor, Axes... axes) const {
+    Argument argument = check_(name, tensor).dtype(float_types);
+    if (headless_) {
+      argument.shape({channels_, axes...});
+    } else {
+      tensor.rank == 1 ? argument.shape({heads_}) : argument.shape({heads_, channels_, axes...});
+    }
+    return with_axis(View<2 + sizeof...(Axes)>(tensor), 0, headless_);
+  }
+
+  void read_parameters() {
+    p_.A = parameter("A", step_.A, Axis{"state", p_.state});
+    if (step_.D) p_.D = parameter("D", *step_.D);
+    if (step_.dt_bias) p_.dt_bias = parameter("dt_bias", *step_.dt_bias);
+    p_.step_rule = step_rule("ssd_step", step_.dt_softplus, step_.dt_min, step_.dt_max);
+  }
+
+  void read_slots() {
+    const Argument state = check_("state", step_.state);
+    const int size = limited(state, "slots", step_.state.shape[0], most_entries);
+    if (!step_.slots && size != p_.batch) {
+      state.refuse("must have a slot for each of the ", p_.batch, " rows unless slots are given, found ", size);
+    }
+    p_.pool = {.states = with_axis(View<4>(step_.state), 1, headless_),
+               .slots = View<1>(step_.slots),
+               .size = size,
+               .entries = step_.slots ? indices(check_, "slots", *step_.slots, batch_) : size,
+               .pad_slot = step_.pad_slot};
+    if (!step_.write_slots) return;
+    Argument write_slots = check_("write_slots", *step_.write_slots).dtype(index_types);
+    p_.writes_each_token = step_.write_slots->rank == 2;
+    p_.writes_each_token ? write_slots.shape({batch_, tokens_}) : write_slots.shape({batch_});
+    p_.write_slots = View<2>(step_.write_slots);
+  }
+
+  const SsdStep& step_;
+  Checker check_;
+  bool headless_;
+  bool single_;
+  Axis batch_{"batch"};
+  Axis tokens_{"tokens"};
+  Axis heads_{"heads"};
+  Axis channels_{};
+  StepProblem p_{};
+};
+
+bool has_no_channels(const auto& problem) { return problem.batch == 0 || problem.heads == 0 || problem.head_dim == 0; }
 
 }  // namespace
 
@@ -216,6 +348,11 @@ size_t ssd_scan_workspace(const SsdScan& scan, std::string_view kernel) {
 void ssd_scan(const SsdScan& scan, const Context& context) {
   const Problem problem = ScanChecks(scan).problem();
   if (!has_no_channels(problem)) scan_kernels.run(problem, scan.x.device, context);
+}
+
+void ssd_step(const SsdStep& step, const Context& context) {
+  const StepProblem problem = StepChecks(step).problem();
+  if (!has_no_channels(problem)) step_kernels.run(problem, step.state.device, context);
 }
 
 }  // namespace tegula

@@ -4,11 +4,13 @@ import math
 
 import pytest
 import torch
-from tegula import ssd
+
+import tegula
 from tegula.reference import ssd as reference
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 3e-3}
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+TOKENS = ("x", "z", "dt", "B", "C")
 WRITTEN = ("out", "final_states", "saved_states", "state")
 
 gpu_only = pytest.mark.parametrize("backend", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
@@ -52,6 +54,14 @@ def scan_inputs(
         "dt_bias": 0.3 * normal(heads) - 1.5,
         "dt_softplus": True,
     }
+
+
+def step_inputs(backend, batch=2, tokens=None, slots=None, state_type=torch.float32, **sizes):
+    """Without `tokens`, there is no tokens axis."""
+    case = scan_inputs(backend, batch, tokens or 1, **{"dtype": torch.float32, "gate": True} | sizes)
+    if tokens is None:
+        case |= {name: case[name][:, 0] for name in TOKENS if name in case}
+    return case | {"state": random_states(case, slots or batch, state_type)}
 
 
 def random_states(case, count, dtype=torch.float32):
@@ -116,7 +126,7 @@ def run(case, kernel, operation="ssd_scan"):
     case = {"out": case["x"].new_full(case["x"].shape, math.nan)} | case
     guarded = with_copies(case, Guarded)
     arguments = {name: value.tensor if isinstance(value, Guarded) else value for name, value in guarded.items()}
-    getattr(ssd, operation)(**arguments, kernel=kernel)
+    getattr(tegula, operation)(**arguments, kernel=kernel)
     taken = {guard: guard.take() for guard in {guarded.get(name) for name in WRITTEN} - {None}}
     return {name: taken[guarded[name]] for name in WRITTEN if guarded.get(name) is not None}
 

@@ -3,7 +3,6 @@
 import math
 
 import pytest
-import tegula
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -22,6 +21,8 @@ from ssd_cases import (
     scan_inputs,
     with_states,
 )
+
+import tegula
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES.keys())
 

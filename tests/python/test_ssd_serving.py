@@ -3,7 +3,6 @@
 import math
 
 import pytest
-import tegula
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -23,6 +22,8 @@ from ssd_cases import (
     starts,
     with_states,
 )
+
+import tegula
 
 LENGTHS = {
     "one": [100],

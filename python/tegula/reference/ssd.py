@@ -108,3 +108,62 @@ def ssd_scan(
             if (target := _slot(final_states, final_slots, last, pad_slot)) is not None:
                 target.copy_(state)
     return _skip_and_gate(y.view(x.shape), x, D, z)
+
+
+@torch.no_grad()
+def ssd_step(
+    state: Tensor,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    *,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: Sequence[float] = (0.0, math.inf),
+    slots: Tensor | None = None,
+    write_slots: Tensor | None = None,
+    pad_slot: int = -1,
+) -> Tensor:
+    """What `tegula.ssd_step` computes. The output is float64; `state` may be float64 too."""
+    # Mamba-1 is one head in one group.
+    pool = state if state.dim() == 4 else state[:, None]
+    _, heads, head_dim, size = pool.shape
+    batch, tokens = len(x), x.shape[1] if x.dim() == state.dim() else 1
+
+    def by_channel(tensor: Tensor, *leading: int) -> Tensor:
+        return tensor.double().reshape(*leading, heads, -1)
+
+    def by_head(tensor: Tensor) -> Tensor:
+        grouped = tensor.double().reshape(batch, tokens, -1, 1, size)
+        return grouped.repeat_interleave(heads // grouped.shape[2], dim=2)
+
+    bias = None if dt_bias is None else by_channel(dt_bias)
+    steps = _step_sizes(by_channel(dt, batch, tokens), bias, dt_softplus).clamp(*dt_limit)[..., None]
+    rates = A.double().reshape((heads, 1, 1) if A.dim() == 1 else (heads, head_dim, size))
+    inputs, B, C = by_channel(x, batch, tokens), by_head(B), by_head(C)
+    y = torch.zeros_like(inputs)
+    is_padding = torch.zeros(batch, 1, 1, 1, dtype=torch.bool, device=x.device)
+
+    for row in range(batch):
+        source = _slot(pool, slots, row, pad_slot)
+        if write_slots is not None and write_slots.dim() == 2:
+            targets = [_slot(pool, write_slots[row], token, pad_slot) for token in range(tokens)]
+        else:
+            targets = [None] * (tokens - 1) + [
+                _slot(pool, slots if write_slots is None else write_slots, row, pad_slot)
+            ]
+        is_padding[row] = all(slot is None for slot in [source, *targets])
+        current = 0.0 if source is None else source.double()
+        for token, target in enumerate(targets):
+            step = steps[row, token]
+            current = torch.exp(step * rates) * current + step * inputs[row, token, ..., None] * B[row, token]
+            y[row, token] = (current * C[row, token]).sum(-1)
+            if target is not None:
+                target.copy_(current)
+
+    y = _skip_and_gate(y, inputs, None if D is None else by_channel(D), None if z is None else z.reshape(y.shape))
+    return y.masked_fill(is_padding, 0).view(x.shape)
