@@ -1,0 +1,1 @@
+"""The place of mamba_ssm's Triton kernels. Nothing here uses Triton."""

@@ -1,0 +1,72 @@
+"""The Mamba-2 scan under mamba_ssm's name.
+
+`mamba_split_conv1d_scan_combined` is absent, so transformers runs its own convolution and norm around this scan.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tegula import _library
+from tegula._autograd import forward_only
+
+
+def _as_rows(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """In `dtype`, and on a GPU with a contiguous last axis: a copy costs less than missing the tuned kernel."""
+    if tensor.dtype is not dtype:
+        tensor = tensor.to(dtype)
+    return tensor.contiguous() if tensor.stride()[-1] != 1 and tensor.is_cuda and dtype.itemsize == 2 else tensor
+
+
+def mamba_chunk_scan_combined(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    chunk_size: int,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: Sequence[float] = (0.0, float("inf")),
+    return_final_states: bool = False,
+    return_varlen_states: bool = False,
+    state_dtype: torch.dtype | None = None,
+) -> Tensor | tuple[Tensor, ...]:
+    """Return the output, then the final states and the `varlen` states if they were asked for.
+
+    `chunk_size` is ignored. `cu_seqlens` resets nothing: it says where to take the `varlen` states, of which an empty
+    sequence's is zeros.
+    """
+    if x.dim() != 4:
+        raise ValueError(f"mamba_chunk_scan_combined: x must have 4 axes, found shape {list(x.shape)}")
+    if return_varlen_states and (cu_seqlens is None or len(x) != 1):
+        raise ValueError("mamba_chunk_scan_combined: return_varlen_states needs cu_seqlens and a batch of 1")
+
+    def compute() -> Tensor | tuple[Tensor, ...]:
+        batch, _, heads, head_dim = x.shape
+        out = torch.empty_like(x, memory_format=torch.contiguous_format)
+        results = [out]
+        final = varlen = last_tokens = None
+        if return_final_states:
+            final = x.new_empty(batch, heads, head_dim, B.shape[-1], dtype=torch.float32)
+            results.append(final)
+        if return_varlen_states and cu_seqlens is not None:
+            last_tokens = torch.where(cu_seqlens.diff() > 0, cu_seqlens[1:] - 1, -1)
+            varlen = x.new_zeros(len(last_tokens), heads, head_dim, B.shape[-1], dtype=state_dtype or C.dtype)
+            results.append(varlen)
+        # Going through `tegula.ssd_scan` would add a fifth to the host time.
+        dtype = x.dtype
+        _library.native.run_ssd_scan(
+            _as_rows(x, dtype), dt, A, _as_rows(B, dtype), _as_rows(C, dtype), out, D,
+            None if z is None else _as_rows(z, dtype), dt_bias, dt_softplus, *dt_limit, None, seq_idx,
+            initial_states, None, final, None, last_tokens, varlen, None, -1, None,
+        )  # fmt: skip
+        return tuple(results) if len(results) > 1 else out
+
+    return forward_only("ssd_scan", compute, x, dt, A, B, C, D, z, dt_bias, initial_states)
