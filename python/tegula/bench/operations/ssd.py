@@ -1,0 +1,168 @@
+"""Rows for the Mamba-2 scan and its decoding step, on slices of one projection as models pass them."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tegula.bench import Call, Row, Work, import_peer
+from tegula.ssd import ssd_scan, ssd_step
+
+Inputs = dict[str, Any]
+
+
+class Shape(NamedTuple):
+    batch: int
+    length: int
+    heads: int
+    head_dim: int = 64
+    state: int = 128
+    groups: int = 1
+
+    def state_values(self, count: int) -> int:
+        return count * self.heads * self.head_dim * self.state
+
+    def token_bytes(self) -> tuple[int, int]:
+        """What x, B, C and dt take, and what the output takes."""
+        width = self.heads * self.head_dim
+        tokens = self.batch * self.length
+        return 2 * tokens * (width + 2 * self.groups * self.state + self.heads), 2 * tokens * width
+
+
+# With mamba_ssm's recorded microseconds on an H100.
+GPU_SCANS = [
+    ("mamba2-2.7b", Shape(8, 4096, 80), 1635.3),
+    ("mamba2-2.7b", Shape(1, 2048, 80), 107.6),
+    ("mamba2-2.7b", Shape(1, 32768, 80), 1666.3),
+    ("granite-small", Shape(1, 16384, 128), 1157.3),
+    ("granite-small", Shape(1, 256, 128), 32.3),
+    ("nemotron-h-8b", Shape(4, 8192, 128, groups=8), 2730.1),
+    ("nemotron3-nano", Shape(1, 8192, 64, groups=8), 354.0),
+    ("granite-small-tp8", Shape(1, 65536, 16), 961.2),
+    ("nemotron-nano-v2", Shape(1, 8192, 128, 80, groups=8), 874.6),
+    ("falcon-h1-3b", Shape(2, 8192, 32, 128, 256), 874.9),
+    ("zamba2-2.7b", Shape(4, 4096, 80, state=64), 544.5),
+]
+GPU_STEPS = [
+    (torch.float32, Shape(1, 1, 128, groups=8), 5.3),
+    (torch.float32, Shape(16, 1, 128, groups=8), 52.5),
+    (torch.float32, Shape(128, 1, 128, groups=8), 394.4),
+    (torch.float16, Shape(128, 1, 128, groups=8), 293.0),
+    (torch.float32, Shape(64, 1, 16), 26.4),
+    (torch.float32, Shape(32, 1, 128, 80, groups=8), 125.7),
+]
+
+# Sixty-four sequences of 32,768 tokens in all, from a few tokens to several thousand.
+PACKED_LENGTHS = [7, 100, 33, 950, 260, 18, 2600, 128] * 8
+
+
+def rows(device: torch.device) -> Iterator[Row]:
+    if device.type == "cpu":
+        yield _scan_row(device, "mamba2-130m", Shape(1, 2048, 24))
+        yield _scan_row(device, "mamba2-2.7b", Shape(1, 4096, 80))
+        yield _step_row(device, torch.float32, Shape(1, 1, 80))
+        return
+    yield from itertools.starmap(partial(_scan_row, device), GPU_SCANS)
+    yield _scan_row(device, "three-heads", Shape(1, 65536, 3))
+    yield _packed_row(device, Shape(1, sum(PACKED_LENGTHS), 80))
+    yield from itertools.starmap(partial(_step_row, device), GPU_STEPS)
+
+
+def _inputs(device: torch.device, shape: Shape) -> Inputs:
+    batch, length, heads, head_dim, state, groups = shape
+    widths = [heads * head_dim, groups * state, groups * state]
+    x, B, C = torch.randn(batch, length, sum(widths), dtype=torch.bfloat16, device=device).split(widths, dim=-1)
+    return {
+        "x": x.unflatten(-1, (heads, head_dim)),
+        "dt": torch.randn(batch, length, heads, dtype=torch.bfloat16, device=device),
+        "A": torch.empty(heads, device=device).uniform_(-16, -1),
+        "B": B.unflatten(-1, (groups, state)),
+        "C": C.unflatten(-1, (groups, state)),
+        "D": torch.randn(heads, device=device),
+        "dt_bias": torch.empty(heads, device=device).uniform_(-7, -2),
+        "dt_softplus": True,
+    }
+
+
+def _states(device: torch.device, shape: Shape, count: int) -> Tensor:
+    return torch.randn(count, shape.heads, shape.head_dim, shape.state, device=device)
+
+
+def _scan_work(shape: Shape, sequences: int) -> Work:
+    read, written = shape.token_bytes()
+    return Work(read, written + 4 * shape.state_values(sequences), 4 * shape.state_values(shape.batch * shape.length))
+
+
+def _upstream(device: torch.device, module: str, function: str, **options: Any) -> dict[str, Callable[[Inputs], Call]]:
+    peer = import_peer(f"mamba_ssm.ops.triton.{module}") if device.type == "cuda" else None
+    return {"mamba_ssm": lambda inputs: partial(getattr(peer, function), **inputs, **options)} if peer else {}
+
+
+def _scan_row(device: torch.device, model: str, shape: Shape, peer_us: float | None = None) -> Row:
+    peers = _upstream(device, "ssd_combined", "mamba_chunk_scan_combined", chunk_size=256, return_final_states=True)
+    if device.type == "cpu":
+        peers["PyTorch"] = lambda inputs: partial(_chunked_scan, **inputs)
+    return Row(
+        f"{model} {shape.batch}x{shape.length}",
+        _scan_work(shape, shape.batch),
+        inputs=partial(_inputs, device, shape),
+        prepare=lambda inputs: partial(ssd_scan, **inputs, final_states=_states(device, shape, shape.batch)),
+        peers=peers,
+        h100_peer_us=peer_us,
+    )
+
+
+def _packed_row(device: torch.device, shape: Shape) -> Row:
+    def prepare(inputs: Inputs) -> Call:
+        starts = torch.tensor([0, *itertools.accumulate(PACKED_LENGTHS)], dtype=torch.int32, device=device)
+        return partial(ssd_scan, **inputs, cu_seqlens=starts, final_states=_states(device, shape, len(PACKED_LENGTHS)))
+
+    name = f"mamba2-2.7b {shape.length} packed as {len(PACKED_LENGTHS)}"
+    return Row(name, _scan_work(shape, len(PACKED_LENGTHS)), partial(_inputs, device, shape), prepare)
+
+
+def _step_row(device: torch.device, dtype: torch.dtype, shape: Shape, peer_us: float | None = None) -> Row:
+    def inputs() -> Inputs:
+        made = _inputs(device, shape)
+        made |= {name: made[name][:, 0] for name in ("x", "dt", "B", "C")}
+        # mamba_ssm takes a head's values as broadcast views.
+        made |= {
+            name: made[name][..., None].expand(*made[name].shape, shape.head_dim) for name in ("dt", "D", "dt_bias")
+        }
+        made["A"] = made["A"][:, None, None].expand(-1, shape.head_dim, shape.state)
+        return made | {"state": _states(device, shape, shape.batch).to(dtype)}
+
+    read, written = shape.token_bytes()
+    state_bytes = dtype.itemsize * shape.state_values(shape.batch)
+    return Row(
+        f"step fp{8 * dtype.itemsize} {shape.batch}x{shape.heads}x{shape.head_dim}",
+        Work(read + state_bytes, written + state_bytes),
+        inputs,
+        prepare=lambda made: partial(ssd_step, **made),
+        peers=_upstream(device, "selective_state_update", "selective_state_update"),
+        h100_peer_us=peer_us,
+    )
+
+
+def _chunked_scan(
+    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, dt_bias: Tensor, dt_softplus: bool
+) -> Tensor:
+    """The usual plain PyTorch form, for one row and one group: batched float32 products over chunks of 64 tokens."""
+    steps = (functional.softplus(dt[0] + dt_bias) if dt_softplus else dt[0] + dt_bias).T
+    state = torch.zeros(x.shape[2], B.shape[-1], x.shape[3])
+    out = torch.empty_like(x)
+    for start in range(0, x.shape[1], 64):
+        chunk = slice(start, start + 64)
+        inputs, b, c = x[0, chunk].transpose(0, 1).float(), B[0, chunk, 0].float(), C[0, chunk, 0].float()
+        logs = (steps[:, chunk] * A[:, None]).cumsum(1)[..., None]
+        scaled = inputs * steps[:, chunk, None]
+        mixer = (logs - logs.mT).clamp_(-80, 0).exp_() * (c @ b.T).tril_()
+        out[0, chunk] = torch.baddbmm((c @ state) * logs.exp() + D[:, None, None] * inputs, mixer, scaled).transpose(
+            0, 1
+        )
+        state = state * logs[:, -1:].exp() + b.T @ (scaled * (logs[:, -1:] - logs).exp())
+    return out
