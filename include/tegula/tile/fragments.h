@@ -29,7 +29,9 @@ template <class Tile>
 TEGULA_DEVICE Shared matrix_row(Tile tile, int row, int column) {
   const int lane = lane_index();
   if constexpr (is_transposed<Tile>) {
-    return tile.at(row + (lane & 8), column + (lane >> 4) * 8 + (lane & 7));
+    // Steps of 8 stored rows keep the swizzle, so all blocks of a strip share one address register.
+    const Shared first = arch::opaque(tile.at(row + (lane & 8), (lane >> 4) * 8 + (lane & 7)));
+    return first + column * decltype(tile.stored)::swizzle_bytes;
   } else {
     return tile.at(row + (lane & 15), column + (lane >> 4) * (16 / int{sizeof(typename Tile::Element)}));
   }

@@ -62,6 +62,12 @@ template <int Bytes>
 
 }  // namespace host
 
+namespace arch {
+
+inline Shared opaque(Shared address) { return address; }
+
+}  // namespace arch
+
 inline Shared shared_memory() { return {host::shared_start}; }
 
 template <class T>

@@ -24,6 +24,12 @@ TEGULA_DEVICE T* pointer(Shared address) {
   return static_cast<T*>(__cvta_shared_to_generic(address.address));
 }
 
+/// The same address. The compiler cannot take it apart, so a constant that is added to it becomes an immediate offset.
+TEGULA_DEVICE Shared opaque(Shared address) {
+  asm("" : "+r"(address.address));
+  return address;
+}
+
 }  // namespace arch
 
 /// The start of the block's shared memory, aligned to 1024 bytes.
