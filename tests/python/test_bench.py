@@ -1,0 +1,85 @@
+"""The benchmark framework, on rows of its own. No test here says how fast anything is."""
+
+import json
+import time
+
+import pytest
+import torch
+
+from tegula import bench
+from tegula.bench import Limits, Result, Row, Work, _timing
+
+
+def test_floor_is_the_larger_of_memory_and_arithmetic():
+    limits = Limits(launch_us=1, read_bytes_per_us=100, copy_bytes_per_us=50, flops_per_us=1000)
+    assert limits.floor_us(Work(read=1000, written=0)) == 11
+    assert limits.floor_us(Work(read=500, written=500)) == 21
+    assert limits.floor_us(Work(read=1500, written=500, flops=30_000)) == 31
+    assert limits.floor_us(Work(read=1500, written=500, flops=40_000)) == 40
+
+
+@pytest.mark.parametrize(("size", "sets"), [(0, 64), (10**6, 64), (30 * 10**6, 14), (10**10, 4)])
+def test_input_sets_exceed_a_gpus_cache(size, sets):
+    assert _timing.input_sets(torch.device("cuda"), size) == sets
+
+
+def test_time_is_the_median_pass_for_one_call(monkeypatch):
+    seconds = iter([100, 9, 9, 1, 1, 2, 2, 3, 3, 4, 4, 8, 8, 7, 7])  # A warm-up, then seven passes of two calls.
+    spent = []
+    monkeypatch.setattr(time, "perf_counter", lambda: sum(spent))
+    assert bench.time_calls([lambda: spent.append(next(seconds))] * 2, "cpu") == 4e6
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_each_contender_runs_on_every_set_and_may_fail(device, capsys):
+    sets, kernels = [], set()
+
+    def inputs():
+        sets.append(torch.zeros(2, device=device))
+        return sets[-1]
+
+    def ours(counts):
+        return lambda kernel: (kernels.add(kernel), counts[0].add_(1))
+
+    peers = {"broken": lambda _: lambda: 1 / 0, "sound": lambda counts: lambda: counts[1].add_(1)}
+    row = Row("op/row", Work(read=20 * 10**6, written=0), inputs, ours, peers)
+    (result,) = bench.run([row], device, kernel="forced")
+
+    assert kernels == {"forced"}
+    assert len(sets) >= 5
+    assert torch.stack(sets).min() >= _timing.PASSES
+    assert min(result.us, result.floor_us, result.peers_us["sound"]) > 0
+    assert result.errors == {"broken": "ZeroDivisionError: division by zero"}
+    assert "[1/1] op/row" in capsys.readouterr().err
+    assert json.loads(bench.to_json([result], device))["rows"][0]["us"] == result.us
+
+
+def test_table_compares_with_the_fastest_peer():
+    results = [
+        Result("op/a", 10, 5, {"slow": 90, "fast": 20}, {}),
+        Result("op/b", 10, 8, {"slow": 80}, {}),
+        Result("op/c", None, 1, {}, {"tegula": "ValueError: no"}),
+    ]
+    assert [" ".join(line.split()) for line in bench.table(results).splitlines()] == [
+        "row tegula us floor us of limit slow us fast us speed-up",
+        "op/a 10.0 5.0 50% 90.0 20.0 2.00x",
+        "op/b 10.0 8.0 80% 80.0 - 8.00x",
+        "op/c - 1.0 - - - -",
+        "op: 4.00x the fastest peer (geometric mean of 2)",
+        "op/c: tegula failed with ValueError: no",
+    ]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_rows_have_distinct_names_and_can_be_filtered(device):
+    names = [row.name for row in bench.rows(device)]
+    assert len(set(names)) == len(names)
+    chosen = [row.name for row in bench.rows(device, "mla/*", "ssd/")]
+    assert chosen == [name for name in names if name.startswith(("mla/", "ssd/"))]
+    assert {name[:3] for name in chosen} == {"mla", "ssd"}
+
+
+def test_only_real_packages_are_peers():
+    assert bench.import_peer("json") is json
+    assert bench.import_peer("no_such_package") is None
+    assert bench.import_peer("tegula.compat.flash_mla") is None
