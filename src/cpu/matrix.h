@@ -79,16 +79,14 @@ template <class Word, class Row>
   }
 }
 
-/// Turns pairs along the first `rows` rows of `from` into pairs down its columns.
-inline void pair_rows(Matrix<Pair> to, Matrix<Pair> from, int rows) {
+/// Turns the pairs along an even row of `from`, and along the next row or zeros, into pairs down their columns.
+inline void pair_rows(Matrix<Pair> to, Matrix<Pair> from, int row, bool has_next) {
   using Values = Vector<uint16_t, 2 * lanes>;
   for (int panel = 0; panel < to.panels / 2; ++panel) {
-    for (int row = 0; row < rows; row += 2) {
-      const auto upper = std::bit_cast<Values>(from(row, panel));
-      const auto lower = row + 1 < rows ? std::bit_cast<Values>(from(row + 1, panel)) : Values{};
-      to(row / 2, 2 * panel) = std::bit_cast<Words>(interleave<0>(upper, lower));
-      to(row / 2, 2 * panel + 1) = std::bit_cast<Words>(interleave<1>(upper, lower));
-    }
+    const auto upper = std::bit_cast<Values>(from(row, panel));
+    const auto lower = has_next ? std::bit_cast<Values>(from(row + 1, panel)) : Values{};
+    to(row / 2, 2 * panel) = std::bit_cast<Words>(interleave<0>(upper, lower));
+    to(row / 2, 2 * panel + 1) = std::bit_cast<Words>(interleave<1>(upper, lower));
   }
 }
 

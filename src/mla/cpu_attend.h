@@ -15,7 +15,7 @@ using cpu::lanes;
 using cpu::Line;
 using cpu::Matrix;
 
-constexpr int block_rows = 64;
+constexpr int block_rows = 128;
 constexpr int block_keys = 64;
 
 inline int most_rows(const Problem& problem) {
@@ -111,8 +111,12 @@ class Attention {
   }
 
   void load_keys(const Rows& rows, int first, int keys, int upcoming_keys) {
-    for_each_key(rows, first, keys, [&](int key, Line latent, Line rope) { load_row(keys_, key, latent, rope); });
-    if constexpr (paired) cpu::pair_rows(values_, keys_, keys);
+    for_each_key(rows, first, keys, [&](int key, Line latent, Line rope) {
+      load_row(keys_, key, latent, rope);
+      if constexpr (paired) {
+        if (key % 2 == 1 || key == keys - 1) cpu::pair_rows(values_, keys_, key / 2 * 2, key % 2 == 1);
+      }
+    });
     prefetcher_.clear();
     for_each_key(rows, first + keys, upcoming_keys, [&](int /*key*/, Line latent, Line rope) {
       prefetcher_.add(latent);

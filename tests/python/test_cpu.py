@@ -75,7 +75,7 @@ def test_decode_runs_in_waves(kernel):
     # More pieces than one wave holds, a request with the most pieces, and rows that fill more than one block.
     lengths = torch.tensor([600, 33000, 0, *[300] * 20], dtype=torch.int32)
     table = torch.randint(50, (len(lengths), 330), dtype=torch.int32)
-    q = torch.randn(len(lengths), 3, 23, 41, dtype=torch.bfloat16)
+    q = torch.randn(len(lengths), 3, 45, 41, dtype=torch.bfloat16)
     cache = torch.randn(50, 100, 1, 41, dtype=torch.bfloat16)
     options = {"value_width": 33, "causal": True}
 
