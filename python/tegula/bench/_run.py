@@ -4,12 +4,13 @@ import functools
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from tegula._info import device_name
 from tegula.bench._limits import limits
-from tegula.bench._row import Row
+from tegula.bench._row import Call, Row
 from tegula.bench._timing import input_sets, time_calls
 
 
@@ -28,11 +29,14 @@ def measure(row: Row, device: torch.device | str, *, kernel: str | None = None, 
     """Time one row. A call that is refused, or runs out of memory, is reported in the result."""
     device = torch.device(device)
     floor_us = limits(device).floor_us(row.work)
-    contenders = {"tegula": lambda inputs: functools.partial(row.prepare(inputs), kernel=kernel)}
+
+    def ours(inputs: Any) -> Call:
+        return functools.partial(row.prepare(inputs), kernel=kernel)
+
     times: dict[str, float] = {}
     errors: dict[str, str] = {}
-    sets = []
-    for title, prepare in {**contenders, **(row.peers if peers else {})}.items():
+    sets: list[Any] = []
+    for title, prepare in {"tegula": ours, **(row.peers if peers else {})}.items():
         try:
             sets = sets or [row.inputs() for _ in range(input_sets(device, row.work.read + row.work.written))]
             times[title] = time_calls([prepare(inputs) for inputs in sets], device)

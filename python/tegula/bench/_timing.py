@@ -38,7 +38,7 @@ def _time_host(calls: Sequence[Callable[[], object]]) -> list[float]:
 @functools.cache
 def _capture_stream(index: int) -> torch.cuda.Stream:
     # One for good, because cuBLAS keeps a workspace for each stream that it has seen.
-    return torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(index)
 
 
 def _time_graph(calls: Sequence[Callable[[], object]], device: torch.device) -> list[float]:
@@ -53,7 +53,7 @@ def _time_graph(calls: Sequence[Callable[[], object]], device: torch.device) -> 
                     call()
 
             # Each replay is queued while the one before it runs, so no pass includes the host's time to launch it.
-            marks = [torch.cuda.Event(enable_timing=True) for _ in range(PASSES + 1)]  # type: ignore[no-untyped-call]
+            marks = [torch.cuda.Event(enable_timing=True) for _ in range(PASSES + 1)]
             for mark in marks:
                 graph.replay()
                 mark.record()
