@@ -59,6 +59,17 @@ struct SmallFloat {
   }
 
   TEGULA_HOST_DEVICE static uint32_t encode(float value) {
+#ifdef __CUDA_ARCH__
+    if constexpr (ExponentBits == 2 && MantissaBits == 1 && Bias == 1) {
+      // The code is the least of three lines in the magnitude, and 7. The first two steps turn NaN into +0.
+      constexpr float rounder = 0x1p23F;
+      const float eighth = value * 0.125F;
+      const float x = __saturatef(fabsf(eighth));
+      const float code =
+          fminf(fminf(fmaf(x, 16, rounder), fmaf(x, 8, rounder + 2)), fminf(fmaf(x, 4, rounder + 4), rounder + 7));
+      return (__float_as_uint(code) & 7) | (__float_as_uint(eighth) >> 28 & sign);
+    }
+#endif
     // Adding a power of two whose last place is the format's makes the adder do the rounding.
     constexpr int32_t lowest_normal = (128 - Bias) << 23;
     constexpr int dropped = 23 - MantissaBits;
@@ -90,11 +101,15 @@ struct SmallInteger {
   }
 
   TEGULA_HOST_DEVICE static uint32_t encode(float value) {
+#ifdef __CUDA_ARCH__
+    return ::min(::max(__float2int_rn(value), -int{sign}), int{sign} - 1) & (2 * sign - 1);
+#else
     const auto bits = std::bit_cast<int32_t>(value);
     const int32_t magnitude = bits & 0x7fffffff;
     const auto limit = std::bit_cast<int32_t>(bits < 0 ? -max - 1 : max);
     const int32_t clamped = magnitude > 0x7f800000 ? 0 : magnitude > (limit & 0x7fffffff) ? limit : bits;
     return std::bit_cast<uint32_t>(std::bit_cast<float>(clamped) + 0x1.8p23F) & (2 * sign - 1);
+#endif
   }
 };
 

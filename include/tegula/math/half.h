@@ -54,9 +54,9 @@ TEGULA_HOST_DEVICE T from_float(float value) {
   if constexpr (std::same_as<T, bf16>) return {__bfloat16_as_ushort(__float2bfloat16_rn(value))};
   return {__half_as_ushort(__float2half_rn(value))};
 #else
-  if constexpr (std::same_as<T, f16>) return {std::bit_cast<uint16_t>(static_cast<_Float16>(value))};
   const auto bits = std::bit_cast<uint32_t>(value);
-  const uint32_t rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  const uint32_t rounded = std::same_as<T, f16> ? std::bit_cast<uint16_t>(static_cast<_Float16>(value))
+                                                : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
   return {static_cast<uint16_t>((bits & 0x7fffffff) > 0x7f800000 ? 0x7fff : rounded)};
 #endif
 }
