@@ -10,8 +10,11 @@
 #include "tegula/tile/map.h"
 #include "tegula/tile/mma.h"
 #include "tegula/tile/narrow.h"
+#include "tegula/tile/packet.h"
 #include "tegula/tile/registers.h"
 #include "tegula/tile/shared.h"
+#include "tegula/tile/team.h"
 #include "tegula/tile/tma.h"
+#include "tegula/tile/transpose.h"
 #include "tegula/tile/warp.h"
 // IWYU pragma: end_exports
