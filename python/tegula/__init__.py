@@ -3,6 +3,11 @@
 from tegula import compat as compat
 from tegula._info import build_info as build_info
 from tegula._info import kernels as kernels
+from tegula.layout import convert as convert
+from tegula.layout import dequantize as dequantize
+from tegula.layout import permute as permute
+from tegula.layout import quantize as quantize
+from tegula.layout import transpose as transpose
 from tegula.mla import merge_attention as merge_attention
 from tegula.mla import mla_decode as mla_decode
 from tegula.mla import mla_decode_workspace as mla_decode_workspace

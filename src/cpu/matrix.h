@@ -97,16 +97,7 @@ void transpose(Matrix<Word> to, Matrix<Word> from) {
     for (int j = 0; j < std::min(from.panels, to.rows / lanes); ++j) {
       Vector<Word> block[lanes];
       std::copy_n(&from(i * lanes, j), lanes, block);
-#pragma GCC unroll 4
-      for (int round = 1; round < lanes; round *= 2) {
-        Vector<Word> mixed[lanes];
-#pragma GCC unroll 8
-        for (int row = 0; row < lanes; row += 2) {
-          mixed[row] = interleave<0>(block[row / 2], block[(row + lanes) / 2]);
-          mixed[row + 1] = interleave<1>(block[row / 2], block[(row + lanes) / 2]);
-        }
-        std::copy_n(mixed, lanes, block);
-      }
+      transpose_square(block);
       std::copy_n(block, lanes, &to(j * lanes, i));
     }
   }

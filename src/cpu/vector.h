@@ -2,6 +2,7 @@
 // each level's functions have their own symbols.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstdint>
 #include <utility>
@@ -53,6 +54,21 @@ template <int Part, class V>
   return [&]<int... I>(std::integer_sequence<int, I...>) {
     return __builtin_shufflevector(a, b, (Part * count / 2 + I / 2 + I % 2 * count)...);
   }(std::make_integer_sequence<int, count>());
+}
+
+/// Transposes as many vectors as each has elements.
+template <class V, int Side>
+[[gnu::always_inline]] inline void transpose_square(V (&lines)[Side]) {
+#pragma GCC unroll 4
+  for (int round = 1; round < Side; round *= 2) {
+    V mixed[Side];
+#pragma GCC unroll 8
+    for (int row = 0; row < Side; row += 2) {
+      mixed[row] = interleave<0>(lines[row / 2], lines[(row + Side) / 2]);
+      mixed[row + 1] = interleave<1>(lines[row / 2], lines[(row + Side) / 2]);
+    }
+    std::copy_n(mixed, Side, lines);
+  }
 }
 
 /// NaN in `a` stays NaN.

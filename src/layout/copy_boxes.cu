@@ -1,0 +1,154 @@
+// Any copy: a block brings one box into shared memory as it lies in the source, and gathers the target's chunks from
+// there. Global memory sees wide, aligned accesses whatever the sizes, strides and alignment. See boxes.h.
+#include "layout/boxes.h"
+#include "layout/gpu.h"
+
+namespace tegula::layout {
+namespace {
+
+constexpr int chunk = Boxes::chunk;
+
+struct Box {
+  const std::byte* lowest;
+  std::byte* target;
+  bool starts_runs = true;  ///< False if the box before it along the seam writes the first part of each run.
+  bool ends_runs = true;
+};
+
+TEGULA_DEVICE Box locate(const Boxes& boxes, const std::byte* source, std::byte* target) {
+  Box box{source + boxes.lowest, target};
+  int rest = tile::block_index();
+  TEGULA_NO_UNROLL
+  for (int i = 0; i < boxes.cuts; ++i) {
+    const Boxes::Cut& cut = boxes.cut[i];
+    const auto [outer, index] = cut.boxes.divide(rest);
+    const bool is_last = index == cut.boxes.divisor() - 1;
+    const int64_t start = is_last ? cut.last_start : int64_t{index} * cut.step;
+    box.lowest += start * cut.from;
+    box.target += start * cut.to;
+    if (i == boxes.seam) {
+      box.starts_runs = index == 0;
+      box.ends_runs = is_last;
+    }
+    rest = outer;
+  }
+  return box;
+}
+
+/// Calls `visit(place, source)` for each of this thread's chunks of the box's spans.
+template <class Visit>
+TEGULA_DEVICE void for_each_chunk(const Boxes& boxes, const Box& box, Visit visit) {
+  const tile::Shared stage = tile::shared_memory();
+  const int phase = tile::misalignment(box.lowest, chunk);
+  const int chunks = static_cast<int>(boxes.spans.count) * boxes.span_chunks.divisor();
+  TEGULA_NO_UNROLL
+  for (int own = tile::thread_index(); own < chunks; own += Boxes::threads) {
+    const auto [span, index] = boxes.span_chunks.divide(own);
+    const auto offsets = boxes.spans(span);
+    const int start = phase + static_cast<int>(offsets[1]);
+    const int into_span = index * chunk - (start & (chunk - 1));
+    if (into_span < boxes.span_bytes)
+      visit(stage + boxes.padded(start + into_span), box.lowest + offsets[0] + into_span);
+  }
+}
+
+TEGULA_DEVICE void load_box(const Boxes& boxes, const Box& box, tile::Extent extent) {
+  if (box.lowest - chunk >= extent.begin && box.lowest + boxes.reach + chunk <= extent.end) {
+    for_each_chunk(boxes, box,
+                   [](tile::Shared place, const std::byte* source) { tile::copy_async<chunk>(place, source); });
+    return;
+  }
+
+  // A chunk may stick out at either end of the tensor.
+  for_each_chunk(boxes, box, [&](tile::Shared place, const std::byte* source) {
+    if (source >= extent.begin) {
+      return tile::copy_async<chunk>(place, source, static_cast<int>(std::min<ptrdiff_t>(extent.end - source, +chunk)));
+    }
+    tile::store_shared(place, tile::join_elements<1, chunk>([&](int i) {
+                         const bool inside = source + i >= extent.begin && source + i < extent.end;
+                         return inside ? tile::load_global(reinterpret_cast<const uint8_t*>(source + i)) : uint8_t{};
+                       }));
+  });
+}
+
+template <int From, int To>
+struct CopyBoxes {
+  static constexpr int threads = Boxes::threads;
+  static constexpr int blocks_per_multiprocessor = 5;
+  static constexpr int piece = chunk / To;
+
+  const std::byte* source;
+  std::byte* target;
+  tile::Extent extent;
+  Conversion<From, To> convert;
+  Boxes boxes;
+
+  /// The elements from `first` on of the run that starts at `start` in shared memory. Those past `last` repeat it.
+  [[nodiscard]] TEGULA_DEVICE Packet<piece * From> gather(int start, int first, int last) const {
+    int places[piece];
+    TEGULA_UNROLL
+    for (int i = 0; i < piece; ++i)
+      places[i] = start + std::min(first + i, last) * static_cast<int>(boxes.places.first[0]);
+    TEGULA_NO_UNROLL
+    for (int axis = 0; axis < boxes.places.wraps; ++axis) {
+      const auto& wrap = boxes.places.wrap[axis];
+      TEGULA_UNROLL
+      for (int i = 0; i < piece; ++i) {
+        places[i] += wrap.period.quotient(std::min(first + i, last)) * static_cast<int>(wrap.correction[0]);
+      }
+    }
+    return tile::join_elements<From, piece>([&](int i) {
+      return tile::load_shared<tile::Unsigned<From>>(tile::shared_memory() + boxes.padded(places[i]));
+    });
+  }
+
+  /// Elements from an address up to the next sector boundary.
+  TEGULA_DEVICE static int to_sector(const std::byte* address) {
+    return (-tile::misalignment(address, Boxes::sector) & (Boxes::sector - 1)) / To;
+  }
+
+  TEGULA_DEVICE void operator()() const {
+    const Box box = locate(boxes, source, target);
+    follow_previous_grid();
+    load_box(boxes, box, extent);
+    tile::commit_copies();
+    tile::wait_copies();
+    tile::sync_block();
+
+    const int first_place = tile::misalignment(box.lowest, chunk) + boxes.first_place;
+    TEGULA_NO_UNROLL
+    for (int team = tile::thread_index() >> boxes.team_shift; team < boxes.teams; team += threads >> boxes.team_shift) {
+      const auto [rank, run] = boxes.run_count.divide(team);
+      const auto offsets = boxes.runs(run);
+      std::byte* row = box.target + offsets[0];
+
+      // This box's part of the run, which is cut into chunks where the target is aligned.
+      const int low = box.starts_runs ? 0 : to_sector(row);
+      const int high = box.ends_runs ? static_cast<int>(boxes.places.count)
+                                     : boxes.seam_step + to_sector(row + boxes.seam_step * To);
+      const int own = (rank << boxes.team_shift) + (tile::thread_index() & ((1 << boxes.team_shift) - 1));
+      TEGULA_NO_UNROLL
+      for (int aligned = low - tile::misalignment(row + low * To, chunk) / To + own * piece; aligned < high;
+           aligned += boxes.turn * piece) {
+        const int begin = std::max(aligned, low);
+        const int end = std::min(aligned + piece, high);
+        const auto packet = gather(first_place + static_cast<int>(offsets[1]), begin, end - 1);
+        tile::store_packet<To>(row + begin * To, convert(packet), (end - begin) * To);
+      }
+    }
+  }
+};
+
+void run(const Copy& copy, const Resources& resources) {
+  const Boxes boxes = plan_boxes(copy, resources.device);
+  with_sizes(copy, [&]<int From, int To>() {
+    launch(CopyBoxes<From, To>{copy.source.origin, copy.target, extent_of(copy.source), {copy.from, copy.to}, boxes},
+           boxes.count, boxes.shared_bytes, resources);
+  });
+}
+
+}  // namespace
+
+const Kernel<Copy> copy_boxes{.name = "boxes", .device = DeviceKind::gpu, .run = run};
+
+}  // namespace tegula::layout
