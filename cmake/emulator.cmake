@@ -2,8 +2,7 @@
 add_library(tegula_host_options INTERFACE)
 target_link_libraries(tegula_host_options INTERFACE tegula_options)
 target_compile_options(tegula_host_options INTERFACE
-  -O2 -march=native -fno-strict-aliasing -fvisibility-inlines-hidden -Wno-maybe-uninitialized
-  -ftrivial-auto-var-init=pattern)  # A register that a kernel never set spoils its result.
+  -O2 -march=native -fno-strict-aliasing -fvisibility-inlines-hidden -Wno-maybe-uninitialized)
 
 # Adds .cu files to a target as C++. A source has one language in a directory, so each is included by a stub.
 function(tegula_add_host_sources target)
