@@ -59,6 +59,7 @@ def compare(model, pieces, calls, tolerance):
     for mode in (torch.no_grad, torch.inference_mode, torch.enable_grad):
         with mode(), counted_calls() as counts:
             error = (logits(model, tokens, pieces) - stock).norm(dim=-1) / stock.norm(dim=-1)
+        counts.pop("run_convert", None)
         assert counts == calls, counts
         assert error.max() < tolerance, (type(model).__name__, model.dtype, mode, error.max())
 

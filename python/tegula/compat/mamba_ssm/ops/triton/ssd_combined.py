@@ -10,13 +10,14 @@ from torch import Tensor
 
 from tegula import _library
 from tegula._autograd import forward_only
+from tegula.layout import convert
 
 
 def _as_rows(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """In `dtype`, and on a GPU with a contiguous last axis: a copy costs less than missing the tuned kernel."""
-    if tensor.dtype is not dtype:
-        tensor = tensor.to(dtype)
-    return tensor.contiguous() if tensor.stride()[-1] != 1 and tensor.is_cuda and dtype.itemsize == 2 else tensor
+    if tensor.dtype is not dtype or (tensor.stride()[-1] != 1 and tensor.is_cuda and dtype.itemsize == 2):
+        return convert(tensor, dtype)
+    return tensor
 
 
 def mamba_chunk_scan_combined(
