@@ -114,7 +114,7 @@ struct ChunkScan {
     TEGULA_NO_UNROLL
     for (int n = 0; n < p.state; n += piece_columns) {
       const int staged = n % side;
-      if (staged == 0) stage_B_and_C(first, count, n, with_output);
+      if (staged == 0) stage_group(first, count, n, with_output);
       Piece piece = next;
       if (n + piece_columns < p.state) next = state.read(n + piece_columns);
       if (with_output) {
@@ -162,7 +162,7 @@ struct ChunkScan {
     target.template fetch<block_threads>(window, source.strides[3]);
   }
 
-  TEGULA_DEVICE void stage_B_and_C(int first, int count, int n, bool with_output) const {
+  TEGULA_DEVICE void stage_group(int first, int count, int n, bool with_output) const {
     const int group = head / (p.heads / p.groups);
     tile::sync_block();
     TEGULA_NO_UNROLL

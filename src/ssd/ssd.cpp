@@ -113,8 +113,8 @@ class ScanChecks {
  private:
   // Checks a tensor of [batch, length, axes...], whose batch axis is absent if x's is.
   template <class... Axes>
-  View<2 + sizeof...(Axes)> tokens(std::string_view name, const Tensor& tensor, std::initializer_list<DType> types,
-                                   Axes... axes) const {
+  [[nodiscard]] View<2 + sizeof...(Axes)> tokens(std::string_view name, const Tensor& tensor,
+                                                 std::initializer_list<DType> types, Axes... axes) const {
     Argument argument = check_(name, tensor).dtype(types);
     if (packed_) {
       argument.shape({{"length", p_.length}, axes...});
@@ -135,7 +135,7 @@ class ScanChecks {
     limited(x, "channels a token", shape[1] * shape[2], most_channels);
     limited(x, "heads in all its rows", p_.batch * shape[1], most_entries);
 
-    tokens("B", scan_.B, {scan_.x.dtype}, Axis{"groups"}, Axis{"state"});
+    p_.B = tokens("B", scan_.B, {scan_.x.dtype}, Axis{"groups"}, Axis{"state"});
     const Argument B = check_("B", scan_.B);
     p_.groups = group_count(B, scan_.B.shape[scan_.B.rank - 2], p_.heads);
     p_.state = state_size(B, scan_.B.shape[scan_.B.rank - 1]);
@@ -149,7 +149,6 @@ class ScanChecks {
     const DType type = scan_.x.dtype;
     p_.x = tokens("x", scan_.x, {type}, heads, head_dim);
     p_.dt = tokens("dt", scan_.dt, float_types, heads);
-    p_.B = tokens("B", scan_.B, {type}, groups, state);
     p_.C = tokens("C", scan_.C, {type}, groups, state);
     if (scan_.z) p_.z = tokens("z", *scan_.z, {type}, heads, head_dim);
     p_.out = tokens("out", scan_.out, {type}, heads, head_dim);

@@ -150,12 +150,11 @@ def ssd_step(
 
     for row in range(batch):
         source = _slot(pool, slots, row, pad_slot)
+        targets: list[Tensor | None] = [None] * tokens
         if write_slots is not None and write_slots.dim() == 2:
             targets = [_slot(pool, write_slots[row], token, pad_slot) for token in range(tokens)]
         else:
-            targets = [None] * (tokens - 1) + [
-                _slot(pool, slots if write_slots is None else write_slots, row, pad_slot)
-            ]
+            targets[-1] = _slot(pool, slots if write_slots is None else write_slots, row, pad_slot)
         is_padding[row] = all(slot is None for slot in [source, *targets])
         current = 0.0 if source is None else source.double()
         for token, target in enumerate(targets):

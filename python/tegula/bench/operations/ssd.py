@@ -75,7 +75,8 @@ def rows(device: torch.device) -> Iterator[Row]:
 def _inputs(device: torch.device, shape: Shape) -> Inputs:
     batch, length, heads, head_dim, state, groups = shape
     widths = [heads * head_dim, groups * state, groups * state]
-    x, B, C = torch.randn(batch, length, sum(widths), dtype=torch.bfloat16, device=device).split(widths, dim=-1)
+    projection = torch.randn(batch, length, sum(widths), dtype=torch.bfloat16, device=device)
+    x, B, C = torch.split(projection, widths, dim=-1)
     return {
         "x": x.unflatten(-1, (heads, head_dim)),
         "dt": torch.randn(batch, length, heads, dtype=torch.bfloat16, device=device),
