@@ -13,8 +13,32 @@ constexpr int block_threads = 256;
 /// Elements that a thread has in flight.
 constexpr int thread_share = 16;
 
-/// The pieces of a regular tensor, numbered straight through. It has a scale for each group in a row; a group's length
-/// is a power of two; and all pieces are whole and aligned.
+/// Whether each row's values are contiguous, and it consists of whole, aligned pieces of `thread_share` elements.
+inline bool has_aligned_pieces(const Scaled& problem) {
+  int64_t values = address_of(problem.values.origin) | problem.rows.values;
+  int64_t codes = address_of(problem.codes.origin) | problem.rows.codes;
+  for (const Scaled::Axis& axis : problem.batch()) {
+    values |= axis.values;
+    codes |= axis.codes;
+  }
+  return problem.columns.values == problem.value_size() && problem.columns.block % thread_share == 0 &&
+         problem.columns.is_even() && values % 16 == 0 && codes % code_offset(problem.code_format, thread_share) == 0;
+}
+
+/// The values, codes and scale of each stretch of `length` columns, which is a block's width or part of the only one.
+inline Offsets<3> stretches_of(const Scaled& problem, int64_t length) {
+  const auto [size, block, values, codes, scales] = problem.rows;
+  Offsets<3> offsets;
+  offsets.append(problem.columns.size / length,
+                 {length * problem.value_size(), code_offset(problem.code_format, length), problem.columns.scales});
+  offsets.append(block, {values, codes, 0});
+  offsets.append(size / block, {block * values, block * codes, scales});
+  for (const Scaled::Axis& axis : problem.batch()) offsets.append(axis.size, {axis.values, axis.codes, axis.scales});
+  return offsets;
+}
+
+/// The pieces of a regular tensor, numbered straight through: all are whole and aligned, and so are all blocks. A group
+/// is a power of two of pieces that have one scale.
 class Groups {
  public:
   struct Piece {
@@ -26,27 +50,17 @@ class Groups {
   };
 
   static bool suit(const Scaled& problem) {
-    const int64_t group = problem.columns.block;
-    int64_t values = address_of(problem.values.origin) | problem.rows.values;
-    int64_t codes = address_of(problem.codes.origin) | problem.rows.codes;
-    for (const Scaled::Axis& axis : problem.batch()) values |= axis.values, codes |= axis.codes;
-    return problem.rows.block == 1 && !problem.matrices_share_scale() &&
-           problem.columns.values == problem.value_size() && group >= thread_share &&
-           std::has_single_bit(static_cast<uint64_t>(group)) && problem.columns.size % group == 0 && values % 16 == 0 &&
-           codes % code_offset(problem.code_format, thread_share) == 0 &&
-           problem.scale_count() * group <= Divider::most * 2;
+    return has_aligned_pieces(problem) && problem.rows.is_even() &&
+           (problem.columns.is_one_block() || std::has_single_bit(static_cast<uint64_t>(problem.columns.block))) &&
+           stretches_of(problem, problem.columns.size).count * problem.columns.size / 2 <= Divider::most;
   }
 
   Groups(const Scaled& problem, int piece_length)
       : shift_(std::countr_zero(static_cast<uint64_t>(problem.columns.block / piece_length))),
         piece_values_(piece_length * problem.value_size()),
-        piece_codes_(static_cast<int>(code_offset(problem.code_format, piece_length))) {
-    offsets_.append(problem.columns.blocks(),
-                    {int64_t{piece_values_} << shift_, int64_t{piece_codes_} << shift_, problem.columns.scales});
-    offsets_.append(problem.rows.size, {problem.rows.values, problem.rows.codes, problem.rows.scales});
-    for (const Scaled::Axis& axis : problem.batch()) offsets_.append(axis.size, {axis.values, axis.codes, axis.scales});
-    count_ = static_cast<int>(offsets_.count << shift_);
-  }
+        piece_codes_(static_cast<int>(code_offset(problem.code_format, piece_length))),
+        offsets_(stretches_of(problem, int64_t{piece_length} << shift_)),
+        count_(static_cast<int>(offsets_.count << shift_)) {}
 
   [[nodiscard]] int count() const { return count_; }
 
@@ -65,8 +79,8 @@ class Groups {
   int shift_;
   int piece_values_;
   int piece_codes_;
-  int count_ = 0;
   Offsets<3> offsets_;
+  int count_;
 };
 
 /// A cell is a rectangle with one scale: a block, or part of a block that spans the tensor. A team of threads takes it

@@ -28,6 +28,7 @@ const Operation<layout::Quantize> quantize_kernels("quantize",
                                                    {
 #if TEGULA_WITH_GPU
                                                        &layout::quantize_groups,
+                                                       &layout::quantize_staged,
                                                        &layout::quantize_transposed,
                                                        &layout::quantize_rows,
 #endif

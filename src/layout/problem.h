@@ -102,7 +102,8 @@ struct Scaled {
     int64_t scales;  ///< From one block to the next; 0 if there is only one.
 
     [[nodiscard]] int64_t blocks() const { return ceil_div(size, block); }
-    [[nodiscard]] TEGULA_HOST_DEVICE bool is_one_block() const { return block == size; }
+    [[nodiscard]] bool is_one_block() const { return block == size; }
+    [[nodiscard]] bool is_even() const { return size % block == 0; }
   };
 
   Memory values;
@@ -144,6 +145,7 @@ extern const Kernel<Copy> copy_rows;
 extern const Kernel<Copy> copy_transposed;
 extern const Kernel<Copy> copy_boxes;
 extern const Kernel<Quantize> quantize_groups;
+extern const Kernel<Quantize> quantize_staged;
 extern const Kernel<Quantize> quantize_transposed;
 extern const Kernel<Quantize> quantize_rows;
 extern const Kernel<Dequantize> dequantize_groups;

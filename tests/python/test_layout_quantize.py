@@ -101,20 +101,24 @@ RECIPES = {
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("transpose", [False, True], ids=["plain", "transposed"])
-@pytest.mark.parametrize(("shape", "offset"), [((144, 384), 0), ((134, 262), 1)], ids=["aligned", "misaligned"])
+@pytest.mark.parametrize(("shape", "offset"), [((128, 384), 0), ((134, 262), 1)], ids=["aligned", "misaligned"])
 def test_recipes(backend, recipe, transpose, shape, offset):
     x = random_values(shape, BF16)
     ran = check_both_ways(backend, x, *RECIPES[recipe], transpose=transpose, offset=offset, pad=offset)
-    if backend.name != "cpu":
-        grouped = offset == 0 and RECIPES[recipe][1][0] == 1
-        assert ran == 2 * (["transposed", "rows"] if transpose else ["groups", "rows"] if grouped else ["rows"],)
+    if backend.name == "cpu":
+        return
+    block = RECIPES[recipe][1]
+    if transpose or offset:
+        assert ran == 2 * (["transposed", "rows"] if transpose else ["rows"],)
+    else:
+        assert (ran[0][0], ran[1][0]) == ({"row": "staged", "tensor": "rows", (128, 128): "rows"}.get(block, "groups"), "groups")
 
 
 @settings(max_examples=100)
 @given(
     batch=st.sampled_from([(), (), (1,), (3,), (2, 1, 2)]),
     rows=st.sampled_from([1, 2, 17, 40, 131]),
-    columns=st.sampled_from([1, 6, 16, 47, 128, 150]),
+    columns=st.sampled_from([1, 6, 16, 47, 96, 128, 150]),
     block=st.sampled_from(
         ["tensor", "row", (1, 2), (1, 16), (1, 48), (1, 50), (1, 128), (3, 32), (128, 128), (999, 6)]
     ),
@@ -137,7 +141,7 @@ def test_any_layout(backend, batch, rows, columns, block, types, outer, flags, o
 
 @pytest.mark.parametrize(
     ("shape", "block"),
-    [((5, 9001), "row"), ((2, 20_000), "row"), ((40_003,), "row"), ((1000,), (1, 128)), ((300, 260), (256, 256))],
+    [((5, 9001), "row"), ((67, 4112), "row"), ((2, 20_000), "row"), ((40_003,), "row"), ((1000,), (1, 128)), ((300, 260), (256, 256))],
     ids=str,
 )
 def test_long_rows_and_large_blocks(backend, shape, block):

@@ -128,32 +128,51 @@ TEGULA_DEVICE void store_packet(std::byte* target, Vector<uint32_t, Words> packe
   }
 }
 
+/// Stores a whole packet's bytes before the next multiple of its size if `front`, and those from there on if `back`.
+/// It takes a third of the instructions of `store_packet`, but more accesses.
+template <int Size, int Words>
+TEGULA_DEVICE void store_ends(std::byte* target, Vector<uint32_t, Words> packet, bool front, bool back) {
+  const int head = -misalignment(target, 4 * Words) & (4 * Words - 1);
+  const int loose = Size == 4 ? 0 : head % 4;  // Bytes before the first aligned word.
+  TEGULA_UNROLL
+  for (int i = 0; i < Words; ++i) {
+    const uint32_t word = permute_bytes(packet[i], packet[(i + 1) % Words], 0x3210 + 0x1111 * loose);
+    if ((i < head / 4 ? front : back) && (i < Words - 1 || loose == 0)) {
+      store_global(reinterpret_cast<uint32_t*>(target + loose) + i, word);
+    }
+  }
+  TEGULA_UNROLL
+  for (int first = 0, last = Size; last < 4; first += Size, last += Size) {
+    using Element = Unsigned<Size>;
+    if (front && first < loose) {
+      store_global(reinterpret_cast<Element*>(target + first), static_cast<Element>(packet[0] >> 8 * first));
+    }
+    if (back && loose != 0 && last >= loose) {
+      store_global(reinterpret_cast<Element*>(target + 4 * (Words - 1) + last),
+                   static_cast<Element>(packet[Words - 1] >> 8 * last));
+    }
+  }
+}
+
 /// `store_packet` for every lane of a warp at once. Where the whole packets of neighbouring lanes touch in memory,
 /// they exchange bytes and store aligned, so only the two ends of each such stretch take narrow stores.
 template <int Size = 1, int Words>
 TEGULA_DEVICE void store_packets(std::byte* target, Vector<uint32_t, Words> packet, int bytes) {
   constexpr int whole = 4 * Words;
   const int head = -misalignment(target, whole) & (whole - 1);
-  if (ballot(head != 0) != 0) {
+  const bool straddles = bytes == whole && head != 0;
+  if (ballot(straddles) != 0) {
     const int next_lane = (lane_index() + 1) % warp_size;
-    const uint64_t address = bytes == whole && head != 0 ? reinterpret_cast<uintptr_t>(target) : 0;
+    const uint64_t address = straddles ? reinterpret_cast<uintptr_t>(target) : 0;
     const bool takes_next = shuffle(address, next_lane) == address + whole;
-    const bool is_taken = (ballot(takes_next) >> ((lane_index() + warp_size - 1) % warp_size) & 1) != 0;
+    const bool is_taken = shuffle(int{takes_next}, (lane_index() + warp_size - 1) % warp_size) != 0;
     decltype(packet) next;
     TEGULA_UNROLL
     for (int i = 0; i < Words; ++i) next[i] = shuffle(packet[i], next_lane);
-    const auto aligned = shift_bytes(packet, next, head);
-    if (takes_next) {
-      store_global(reinterpret_cast<decltype(packet)*>(target + head), aligned);
-      bytes = head;
-    }
-    if (is_taken) {
-      target += head;
-      packet = aligned;
-      bytes -= head;
-    }
+    if (takes_next) store_global(reinterpret_cast<decltype(packet)*>(target + head), shift_bytes(packet, next, head));
+    store_ends<Size>(target, packet, straddles && !is_taken, straddles && !takes_next);
   }
-  store_packet<Size>(target, packet, bytes);
+  if (!straddles) store_packet<Size>(target, packet, bytes);
 }
 
 }  // namespace tegula::tile
