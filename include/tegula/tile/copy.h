@@ -16,12 +16,13 @@ TEGULA_DEVICE void for_each_piece(int thread, Visit visit) {
 }
 
 /// Starts loading a tile with `copy_async`, with zeros outside the window. Its rows are aligned to `Bytes`.
-template <int Threads, int Bytes = 16, class Tile, class T>
+template <int Threads, int Bytes = 16, int Fetch = 128, class Tile, class T>
 TEGULA_DEVICE void load_async(Tile target, Window<T> source, int thread) {
   static_assert(sizeof(T) == sizeof(typename Tile::Element), "a copy cannot change the size of an element");
   for_each_piece<Tile, Threads, Bytes>(thread, [&](int row, int column) {
     const int count = source.inside(row, column, Bytes / sizeof(T));
-    copy_async<Bytes>(target.at(row, column), count > 0 ? source.at(row, column) : source.corner, count * sizeof(T));
+    copy_async<Bytes, Fetch>(target.at(row, column), count > 0 ? source.at(row, column) : source.corner,
+                             count * sizeof(T));
   });
 }
 

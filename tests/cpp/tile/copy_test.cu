@@ -16,7 +16,7 @@ struct RoundTrip {
 
   TEGULA_DEVICE void operator()() const {
     const Tile tile{shared_memory()};
-    load_async<threads, Bytes>(tile, source, thread_index());
+    load_async<threads, Bytes, 16 * Bytes>(tile, source, thread_index());
     commit_copies();
     wait_copies();
     drain_tile<threads>(seen, tile);

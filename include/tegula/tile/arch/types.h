@@ -78,4 +78,13 @@ struct MatrixDescriptor {
   }
 };
 
+namespace arch {
+
+template <int Bytes, int Fetch>
+TEGULA_HOST_DEVICE void check_copy() {
+  static_assert(Bytes == 4 || Bytes == 8 || Bytes == 16, "an asynchronous copy moves 4, 8 or 16 bytes a lane");
+  static_assert(Fetch == 64 || Fetch == 128 || Fetch == 256, "L2 fetches 64, 128 or 256 bytes around a copy");
+}
+
+}  // namespace arch
 }  // namespace tegula::tile

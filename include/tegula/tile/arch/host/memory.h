@@ -147,9 +147,9 @@ class Atomic {
 };
 // NOLINTEND(modernize-use-nodiscard)
 
-template <int Bytes>
+template <int Bytes, int Fetch = 128>
 void copy_async(Shared target, const void* source, int valid_bytes = Bytes) {
-  static_assert(Bytes == 4 || Bytes == 8 || Bytes == 16, "an asynchronous copy moves 4, 8 or 16 bytes a lane");
+  arch::check_copy<Bytes, Fetch>();
   host::start_copy(target, source, Bytes, valid_bytes);
 }
 

@@ -80,19 +80,21 @@ using cuda::std::memory_order_acquire;
 using cuda::std::memory_order_relaxed;
 using cuda::std::memory_order_release;
 
-/// Starts a copy of `Bytes` bytes. Only the first `valid_bytes` are read; the rest become zeros.
-template <int Bytes>
+/// Starts a copy of `Bytes` bytes. Only the first `valid_bytes` are read; the rest become zeros. L2 fetches the `Fetch`
+/// bytes around them.
+template <int Bytes, int Fetch = 128>
 TEGULA_DEVICE void copy_async(Shared target, const void* source, int valid_bytes = Bytes) {
-  static_assert(Bytes == 4 || Bytes == 8 || Bytes == 16, "an asynchronous copy moves 4, 8 or 16 bytes a lane");
+  arch::check_copy<Bytes, Fetch>();
+#define TEGULA_COPY(cache)                                                                                        \
+  asm volatile("cp.async." cache ".shared.global.L2::%4B [%0], [%1], %3, %2;" ::"r"(target.address), "l"(source), \
+               "r"(valid_bytes), "n"(Bytes), "n"(Fetch)                                                           \
+               : "memory")
   if constexpr (Bytes == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target.address), "l"(source),
-                 "r"(valid_bytes)
-                 : "memory");
+    TEGULA_COPY("cg");
   } else {
-    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;" ::"r"(target.address), "l"(source),
-                 "r"(valid_bytes), "n"(Bytes)
-                 : "memory");
+    TEGULA_COPY("ca");
   }
+#undef TEGULA_COPY
 }
 
 /// Closes a group of this thread's `copy_async` calls.
