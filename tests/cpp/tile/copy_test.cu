@@ -51,6 +51,7 @@ TEST_F(KernelTest, CopiesOfSixteenBytesFillWithZeros) { check_round_trip<16>(); 
 
 // Each thread copies three words: two in groups of their own, and one that reports to a barrier. Odd threads skip the
 // second.
+template <bool Include>
 struct CopyGroups {
   static constexpr int threads = 64;
 
@@ -73,23 +74,27 @@ struct CopyGroups {
     store_global(out + threads + own, words.load(threads + own));
 
     copy_async<4>(words.at(2 * threads + own), source + 2 * threads + own);
-    if (own % 2 == 0) {
-      landed.arrive_after_copies();
-    } else {
+    if constexpr (Include) {
       landed.include_copies();
       landed.arrive();
+    } else {
+      landed.arrive_after_copies();
     }
     landed.wait(0);
     store_global(out + 3 * threads - 1 - own, words.load(3 * threads - 1 - own), Reuse::none);
   }
 };
 
-TEST_F(KernelTest, CopiesLandByGroupOrByBarrier) {
+template <bool Include>
+void check_groups() {
   const Buffer<int> source(3 * 64, random_bits(1));
   const Buffer<int> out(3 * 64);
-  run(CopyGroups{source.data(), out.data()}, {.shared_bytes = 1024});
+  run(CopyGroups<Include>{source.data(), out.data()}, {.shared_bytes = 1024});
   for (int i = 0; i < 3 * 64; ++i) ASSERT_EQ(out[i], i / 64 == 1 && i % 2 == 1 ? 0 : source[i]) << i;
 }
+
+TEST_F(KernelTest, CopiesLandByGroupOrByArrival) { check_groups<false>(); }
+TEST_F(KernelTest, CopiesLandWithThePhaseThatIncludesThem) { check_groups<true>(); }
 
 }  // namespace
 }  // namespace tegula::tile
