@@ -55,7 +55,7 @@ TEGULA_DEVICE void for_each_chunk(const Boxes& boxes, const Box& box, Visit visi
 TEGULA_DEVICE void load_box(const Boxes& boxes, const Box& box, tile::Extent extent) {
   if (box.lowest - chunk >= extent.begin && box.lowest + boxes.reach + chunk <= extent.end) {
     for_each_chunk(boxes, box,
-                   [](tile::Shared place, const std::byte* source) { tile::copy_async<chunk>(place, source); });
+                   [](tile::Shared place, const std::byte* source) { tile::copy_async<chunk, 256>(place, source); });
     return;
   }
 
@@ -107,34 +107,55 @@ struct CopyBoxes {
     return (-tile::misalignment(address, Boxes::sector) & (Boxes::sector - 1)) / To;
   }
 
+  /// A thread's share of the elements of one run.
+  struct Share {
+    std::byte* run;
+    int start;  ///< Of the run in shared memory.
+    int low;    ///< This box writes the elements from `low` up to `high`.
+    int high;
+    int first;  ///< The thread's first chunk, which is aligned in the target and so may start below `low`.
+  };
+
+  [[nodiscard]] TEGULA_DEVICE Share share_of(const Box& box, int team) const {
+    const auto [rank, index] = boxes.run_count.divide(team);
+    const auto offsets = boxes.runs(index);
+    std::byte* run = box.target + offsets[0];
+    const int low = box.starts_runs ? 0 : to_sector(run);
+    const int high =
+        box.ends_runs ? static_cast<int>(boxes.places.count) : boxes.seam_step + to_sector(run + boxes.seam_step * To);
+    const int own = (rank << boxes.team_shift) + (tile::thread_index() & ((1 << boxes.team_shift) - 1));
+    return {.run = run,
+            .start = tile::misalignment(box.lowest, chunk) + boxes.first_place + static_cast<int>(offsets[1]),
+            .low = low,
+            .high = high,
+            .first = low - tile::misalignment(run + low * To, chunk) / To + own * piece};
+  }
+
+  TEGULA_DEVICE void store(const Share& share) const {
+    TEGULA_NO_UNROLL
+    for (int aligned = share.first; aligned < share.high; aligned += boxes.turn * piece) {
+      const int begin = std::max(aligned, share.low);
+      const int end = std::min(aligned + piece, share.high);
+      tile::store_packet<To>(share.run + begin * To, convert(gather(share.start, begin, end - 1)), (end - begin) * To);
+    }
+  }
+
   TEGULA_DEVICE void operator()() const {
     const Box box = locate(boxes, source, target);
     follow_previous_grid();
     load_box(boxes, box, extent);
     tile::commit_copies();
+
+    // The first share is worked out while the box is on its way.
+    int team = tile::thread_index() >> boxes.team_shift;
+    Share share = share_of(box, team);
     tile::wait_copies();
     tile::sync_block();
-
-    const int first_place = tile::misalignment(box.lowest, chunk) + boxes.first_place;
     TEGULA_NO_UNROLL
-    for (int team = tile::thread_index() >> boxes.team_shift; team < boxes.teams; team += threads >> boxes.team_shift) {
-      const auto [rank, run] = boxes.run_count.divide(team);
-      const auto offsets = boxes.runs(run);
-      std::byte* row = box.target + offsets[0];
-
-      // This box's part of the run, which is cut into chunks where the target is aligned.
-      const int low = box.starts_runs ? 0 : to_sector(row);
-      const int high = box.ends_runs ? static_cast<int>(boxes.places.count)
-                                     : boxes.seam_step + to_sector(row + boxes.seam_step * To);
-      const int own = (rank << boxes.team_shift) + (tile::thread_index() & ((1 << boxes.team_shift) - 1));
-      TEGULA_NO_UNROLL
-      for (int aligned = low - tile::misalignment(row + low * To, chunk) / To + own * piece; aligned < high;
-           aligned += boxes.turn * piece) {
-        const int begin = std::max(aligned, low);
-        const int end = std::min(aligned + piece, high);
-        const auto packet = gather(first_place + static_cast<int>(offsets[1]), begin, end - 1);
-        tile::store_packet<To>(row + begin * To, convert(packet), (end - begin) * To);
-      }
+    while (team < boxes.teams) {
+      store(share);
+      team += threads >> boxes.team_shift;
+      if (team < boxes.teams) share = share_of(box, team);
     }
   }
 };

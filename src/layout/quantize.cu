@@ -217,10 +217,16 @@ struct QuantizeTransposed {
     const tile::Window<const Element> window{reinterpret_cast<const Element*>(source.origin + own.values),
                                              tiles.value_column() / Size, own.columns, own.rows};
     if (tile::misalignment(window.corner, 16) == 0 && tiles.value_column() % 16 == 0) {
-      tile::load_async<threads>(stage, window, tile::thread_index());
+      tile::load_async<threads, 16, 256>(stage, window, tile::thread_index());
       tile::commit_copies();
       tile::wait_copies();
       return;
+    }
+
+    // Each load below waits for the one before it, so all lines are asked for first.
+    TEGULA_NO_UNROLL
+    for (int first = tile::thread_index() * 64 / Size; first < side * side; first += threads * 64 / Size) {
+      if (window.contains(first / side, first % side)) tile::prefetch_global(window.at(first / side, first % side));
     }
     constexpr int length = 32 / Size;
     TEGULA_NO_UNROLL

@@ -74,7 +74,7 @@ def test_overflow_and_nan(backend):
     ("dtype", "target"), list(itertools.product([F32, torch.float16, E4M3], DTYPES[:5:2])), ids=str
 )
 def test_aligned_calls_take_the_tuned_kernels(backend, dtype, target):
-    transposed = check_permute(backend, source(backend, (2, 150, 131), dtype, pad=13), (0, 2, 1), target, pad=10)
+    transposed = check_permute(backend, source(backend, (2, 246, 243), dtype, pad=13), (0, 2, 1), target, pad=10)
     rows = check_permute(backend, source(backend, (5, 3, 7, 80), dtype), (2, 0, 1, 3), target)
     if backend.name != "cpu":
         assert (transposed, rows) == (["transposed", "boxes"], ["rows", "boxes"])

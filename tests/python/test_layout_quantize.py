@@ -111,7 +111,7 @@ def test_recipes(backend, recipe, transpose, shape, offset):
     if transpose or offset:
         assert ran == 2 * (["transposed", "rows"] if transpose else ["rows"],)
     else:
-        assert (ran[0][0], ran[1][0]) == ({"row": "staged", "tensor": "rows", (128, 128): "rows"}.get(block, "groups"), "groups")
+        assert (ran[0][0], ran[1][0]) == ({"row": "staged", "tensor": "staged", (128, 128): "rows"}.get(block, "groups"), "groups")
 
 
 @settings(max_examples=100)
