@@ -8,8 +8,12 @@ if(NOT TEGULA_CUDA)
 endif()
 
 set(CMAKE_CUDA_ARCHITECTURES OFF)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 set(CMAKE_CUDA_STANDARD 20)
 enable_language(CUDA)
+if(CMAKE_VERSION VERSION_LESS 3.25.2) # Debian 12's does not know that nvcc takes C++20.
+  string(APPEND CMAKE_CUDA_FLAGS " -std=c++20")
+endif()
 find_package(CUDAToolkit REQUIRED)
 
 add_library(tegula_cuda_options INTERFACE)
