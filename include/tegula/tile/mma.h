@@ -71,7 +71,11 @@ TEGULA_DEVICE void start_product(Accumulator<M, N, warpgroup_warps>& sums, A&& a
   static_assert(N <= 256, "a warpgroup's product has at most 256 columns");
   constexpr bool in_registers = requires { a.values; };
 
-  if constexpr (in_registers) detail::pin(a);
+  if constexpr (in_registers) {
+    static_assert(Left::strips * warpgroup_warps * Lanes::strip_rows == M,
+                  "an operand must be spread over the warpgroup");
+    detail::pin(a);
+  }
   detail::pin(sums);
   arch::wgmma_fence();
   TEGULA_UNROLL

@@ -18,6 +18,12 @@ struct TmaView {
 
   /// A tile's rows run along `row_axis`.
   TmaView(const GlobalTensor<typename Tile::Element, Rank>& tensor, int row_axis) {
+    if (row_axis < 0 || row_axis >= Rank - 1) {
+      throw InvalidArgument("TmaView: row_axis must be an axis before the last, found " + std::to_string(row_axis));
+    }
+    if (tensor.sizes[Rank - 1] > 1 && tensor.strides[Rank - 1] != 1) {
+      throw InvalidArgument("TmaView: the last stride must be 1, found " + std::to_string(tensor.strides[Rank - 1]));
+    }
     constexpr int element_bytes = sizeof(typename Tile::Element);
     TensorMapSpec spec{tensor.data, element_bytes, Rank, {}, {}, {}, Tile::swizzle_bytes};
     for (int axis = 0; axis < Rank; ++axis) {

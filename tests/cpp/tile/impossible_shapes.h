@@ -39,6 +39,8 @@ void impossible() {
   (void)sizeof(TmaView<SharedTile<bf16, 512, 64>, 2>);
   // error: a product takes M x K by K x N
   start_product(any<Accumulator<64, 64, 4>>(), any<SharedTile<bf16, 64, 32>>(), any<SharedTile<bf16, 64, 64>>());
+  // error: an operand must be spread over the warpgroup
+  start_product(any<Accumulator<64, 64, 4>>(), any<Operand<bf16, 64, 64>>(), any<SharedTile<bf16, 64, 64>>());
   // error: the summed axis of a product must be a multiple of 16
   mma(any<Accumulator<16, 16>>(), any<Operand<bf16, 16, 8>>(), any<Operand<bf16, 16, 8>>());
 }

@@ -74,6 +74,16 @@ TYPED_TEST(TmaTest, LoadsZerosAndDropsStoresOutsideTheTensor) {
   }
 }
 
+TEST_F(KernelTest, TmaViewsRefuseWhatTmaCannotMove) {
+  using View = TmaView<SharedTile<int, 8, 8>, 2>;
+  const Buffer<int> data(256);
+  EXPECT_THROW(View({data.data(), {8, 8}, {8, 1}}, 1), InvalidArgument);
+  EXPECT_THROW(View({data.data(), {8, 8}, {16, 2}}, 0), InvalidArgument);
+  EXPECT_THROW(View({data.data(), {8, 7}, {7, 1}}, 0), DeviceError);
+  EXPECT_THROW(View({data.data(), {0, 8}, {8, 1}}, 0), DeviceError);
+  EXPECT_THROW(View({data.data() + 1, {8, 8}, {8, 1}}, 0), DeviceError);
+}
+
 // Each block of a pair loads half of a tile for both, twice over into one stage.
 struct Multicast {
   using Tile = SharedTile<uint32_t, 16, 64>;
