@@ -7,7 +7,7 @@ if(CMAKE_CUDA_COMPILER)
   set(found_nvcc ON)
 endif()
 option(TEGULA_CUDA "Build the GPU kernels" ${found_nvcc})
-option(TEGULA_PYTHON "Build the Python module" ${SKBUILD})
+option(TEGULA_PYTHON "Build the Python module" OFF)
 option(TEGULA_TESTS "Build the tests" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
