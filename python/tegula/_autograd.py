@@ -10,7 +10,7 @@ Result = TypeVar("Result")
 
 class _ForwardOnly(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, name: str, compute: Callable[[], Any], *inputs: torch.Tensor) -> Any:
+    def forward(ctx: Any, name: str, compute: Callable[[], Any], *inputs: object) -> Any:
         ctx.operation = name
         return compute()
 
@@ -22,8 +22,8 @@ class _ForwardOnly(torch.autograd.Function):
 def forward_only(name: str, compute: Callable[[], Result], *inputs: object) -> Result:
     """Return `compute()`. If an input needs a gradient, a backward pass raises rather than dropping it."""
     if torch.is_grad_enabled():
-        tracked = [x for x in inputs if isinstance(x, torch.Tensor) and x.requires_grad]
-        if tracked:
-            result: Result = _ForwardOnly.apply(name, compute, *tracked)  # type: ignore[no-untyped-call]
-            return result
+        for x in inputs:
+            if x is not None and getattr(x, "requires_grad", False):
+                result: Result = _ForwardOnly.apply(name, compute, *inputs)
+                return result
     return compute()

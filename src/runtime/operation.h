@@ -18,6 +18,7 @@ struct Resources {
   DeviceInfo device;
   void* stream;
   std::byte* workspace;
+  Device location;  ///< Of the tensors, for a kernel that calls another operation.
 };
 
 template <class Problem>
@@ -54,7 +55,7 @@ class Operation {
     const auto& kernel = choose(problem, info, context.kernel);
     if (kernel.workspace) check_workspace(name_, context.workspace, kernel.workspace(problem, info));
     const DeviceScope scope(device);
-    kernel.run(problem, {info, context.stream, context.workspace.data()});
+    kernel.run(problem, {info, context.stream, context.workspace.data(), device});
   }
 
  private:

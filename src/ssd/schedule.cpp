@@ -1,69 +1,79 @@
 #include "ssd/schedule.h"
 
 #include <bit>
-#include <cstdio>
-#include <cstdlib>
+#include <cmath>
+#include <limits>
 
 namespace tegula::ssd {
 namespace {
 
-// Nanoseconds on an H100.
-constexpr double read_byte = 1 / 3100.0;
-constexpr double mixed_byte = 1 / 2850.0;
-constexpr double item_start = 1500;
-constexpr double extra_launches = 4000;
+// Nanoseconds, fitted on an H100.
+constexpr double read_byte = 1 / 2900.0;
+constexpr double mixed_byte = 1 / 2700.0;
+constexpr double second_launch = 6000;
+constexpr double item_start = 4000;
+constexpr double added_state_byte = 1 / 70.0;  // One multiprocessor, from L2.
 
 // What one multiprocessor needs for a chunk when memory keeps up, by padded state size and by width.
-constexpr double output_chunk[3][max_width] = {{520, 750}, {720, 1100}, {1350, 2000}};
-constexpr double summary_chunk[3][max_width] = {{260, 320}, {350, 450}, {550, 750}};
+constexpr double output_chunk[3][max_width] = {{780, 1150}, {950, 1430}, {1900, 2550}};
+constexpr double summary_chunk[3][max_width] = {{350, 430}, {450, 620}, {600, 850}};
 
-int slab_shift(const Problem& problem) {
-  return std::bit_width(static_cast<unsigned>(problem.head_dim - 1) / slab_channels);
+// The larger of two times that overlap, and up to 9% more where they are close: the 8-norm.
+double overlapped(double a, double b) {
+  const auto eighth_power = [](double x) { return x * x * x * x * (x * x * x * x); };
+  return std::sqrt(std::sqrt(std::sqrt(eighth_power(a) + eighth_power(b))));
 }
 
-class Model {
- public:
-  Model(const Problem& problem, int multiprocessors) : problem_(problem), multiprocessors_(multiprocessors) {}
+// All that a schedule depends on.
+struct Sizes {
+  int batch;
+  int length;
+  int heads;
+  int head_dim;
+  int groups;
+  int state;
+  bool gated;
+  int multiprocessors;
 
-  [[nodiscard]] double time(const Schedule& schedule) const {
-    const int size = padded_state(problem_.state) / 128;
-    const double x_bytes = 2.0 * chunk_tokens * (problem_.heads / problem_.groups) * problem_.head_dim;
-    const double b_bytes = 2.0 * chunk_tokens * problem_.state;
-
-    const double output_memory = ((problem_.z ? 3 : 2) * x_bytes + 2 * b_bytes) / schedule.group_units * mixed_byte;
-    const double output = output_chunk[size][schedule.width - 1];
-    const double whole = pass(schedule.whole_units, problem_.length, output, output_memory);
-    if (schedule.split_units == 0) return whole;
-
-    const double summary_memory = (x_bytes + b_bytes) / schedule.group_units * read_byte;
-    const double state_bytes = 4.0 * slab_channels * padded_state(problem_.state) * schedule.width;
-    return whole + extra_launches + schedule.summary_items() * state_bytes * mixed_byte +
-           pass(schedule.summary_items(), schedule.piece_tokens, summary_chunk[size][schedule.width - 1],
-                summary_memory) +
-           pass(schedule.split_units * schedule.segments, schedule.piece_tokens * schedule.segment_pieces, output,
-                output_memory);
-  }
-
- private:
-  // Each wave of blocks goes at the pace of one multiprocessor or of the memory that they share, whichever is slower.
-  [[nodiscard]] double pass(int items, int tokens, double compute, double memory) const {
-    const auto wave = [&](int blocks) {
-      return blocks == 0 ? 0 : item_start + ceil_div(tokens, chunk_tokens) * std::max(compute, blocks * memory);
-    };
-    const int full_waves = items / multiprocessors_;
-    return full_waves * wave(multiprocessors_) + wave(items % multiprocessors_);
-  }
-
-  const Problem& problem_;
-  int multiprocessors_;
+  bool operator==(const Sizes&) const = default;
 };
 
-Schedule unsplit(const Problem& problem, int width) {
-  const int shift = slab_shift(problem);
-  const int group_slabs = problem.heads / problem.groups << shift;
+int slab_shift(int head_dim) { return std::bit_width(static_cast<unsigned>(head_dim - 1) / slab_channels); }
+
+// Each wave of blocks goes at the pace of one multiprocessor or of the memory that they share.
+double pass_time(const Sizes& sizes, int items, int tokens, double compute, double memory) {
+  const auto wave = [&](int blocks) {
+    return blocks == 0 ? 0 : item_start + ceil_div(tokens, chunk_tokens) * overlapped(compute, blocks * memory);
+  };
+  const int full_waves = items / sizes.multiprocessors;
+  return (full_waves > 0 ? full_waves * wave(sizes.multiprocessors) : 0) + wave(items % sizes.multiprocessors);
+}
+
+double modelled_time(const Sizes& sizes, const Schedule& schedule) {
+  const int size_class = padded_state(sizes.state) / 128;
+  const int group_channels = sizes.heads / sizes.groups * sizes.head_dim;
+  const double x_bytes = 2.0 * chunk_tokens * group_channels / schedule.group_units;
+  const double b_bytes = 2.0 * chunk_tokens * sizes.state / schedule.group_units;
+
+  const double output_memory = ((sizes.gated ? 3 : 2) * x_bytes + 2 * b_bytes) * mixed_byte;
+  const double output = output_chunk[size_class][schedule.width - 1];
+  const double whole = pass_time(sizes, schedule.whole_units, sizes.length, output, output_memory);
+  if (schedule.split_units == 0) return whole;
+
+  const double summary = summary_chunk[size_class][schedule.width - 1];
+  const double state_bytes = 4.0 * slab_channels * padded_state(sizes.state) * schedule.width;
+  const int segment_tokens = schedule.piece_tokens * schedule.segment_pieces;
+  return whole + second_launch +
+         pass_time(sizes, schedule.summary_items(), schedule.piece_tokens, summary, (x_bytes + b_bytes) * read_byte) +
+         schedule.unit_pieces() * state_bytes * added_state_byte +
+         pass_time(sizes, schedule.split_units * schedule.segments, segment_tokens, output, output_memory);
+}
+
+Schedule unsplit(const Sizes& sizes, int width) {
+  const int shift = slab_shift(sizes.head_dim);
+  const int group_slabs = sizes.heads / sizes.groups << shift;
   const int group_units = ceil_div(group_slabs, width);
-  return {shift, group_slabs, problem.groups, problem.length, width, group_units,
-          problem.batch * problem.groups * group_units};
+  return {shift, group_slabs, sizes.groups, sizes.length, width, group_units, sizes.batch * sizes.groups * group_units};
 }
 
 // Cuts the last `units` units into about `segments` segments of `pieces` pieces.
@@ -77,46 +87,52 @@ Schedule split(Schedule schedule, int units, int segments, int pieces) {
   return schedule;
 }
 
-}  // namespace
-
-bool can_schedule(const Problem& problem) {
-  return (int64_t{problem.batch} * problem.heads << slab_shift(problem)) < (1 << 30);
-}
-
-Schedule make_schedule(const Problem& problem, int multiprocessors) {
-  if (const char* forced = getenv("PLAN")) {  // TUNING
-    int width, segments, pieces;              // TUNING
-    sscanf(forced, "%d,%d,%d", &width, &segments, &pieces);  // TUNING
-    const Schedule whole = unsplit(problem, width);  // TUNING
-    const int left = whole.whole_units % multiprocessors;  // TUNING
-    return segments > 1 && left ? split(whole, left, segments, pieces) : whole;  // TUNING
-  }  // TUNING
-  const Model model(problem, multiprocessors);
-  Schedule best = unsplit(problem, 1);
-  double best_time = model.time(best);
+Schedule fastest_schedule(const Sizes& sizes) {
+  Schedule best = unsplit(sizes, 1);
+  double best_time = std::numeric_limits<double>::infinity();
   const auto consider = [&](const Schedule& schedule) {
-    const double time = model.time(schedule);
+    const double time = modelled_time(sizes, schedule);
     if (time >= best_time) return;
     best = schedule;
     best_time = time;
   };
 
-  for (int width = 1; width <= max_width; ++width) {
-    const Schedule whole = unsplit(problem, width);
+  // With a state of 256, a gate and two masks, shared memory would hold a single stage.
+  const bool crowded = sizes.state > 128 && sizes.gated && sizes.head_dim <= slab_channels;
+  for (int width = 1; width <= (crowded ? 1 : max_width); ++width) {
+    const Schedule whole = unsplit(sizes, width);
     consider(whole);
-    const int left_over = whole.whole_units % multiprocessors;
+    const int left_over = whole.whole_units % sizes.multiprocessors;
     if (left_over == 0) continue;
-    // Segment counts that fill a quarter of a wave, a half, one or two; piece counts that fill one.
-    for (int blocks = ceil_div(multiprocessors, 4); blocks < 3 * multiprocessors; blocks *= 2) {
-      const int segments = std::min(blocks / left_over, ceil_div(problem.length, chunk_tokens));
-      if (segments < 2) continue;
+    // Segment counts that fill two waves, one, a half and so on; piece counts that fill one.
+    for (int most = 2 * sizes.multiprocessors / left_over; most > 1; most /= 2) {
+      const int segments = std::min(most, ceil_div(sizes.length, chunk_tokens));
+      if (segments == 1) break;
+      const int pieces = sizes.multiprocessors / (left_over * (segments - 1));
       consider(split(whole, left_over, segments, 1));
-      const int pieces = multiprocessors / (left_over * (segments - 1));
       if (pieces > 1) consider(split(whole, left_over, segments, pieces));
     }
   }
-  if (getenv("SHOW")) printf("[%d,%d,%d model %.1f]\n", best.width, best.segments, best.segment_pieces, best_time / 1000), fflush(stdout);  // TUNING
   return best;
+}
+
+}  // namespace
+
+bool can_schedule(const Problem& problem) {
+  return (int64_t{problem.batch} * problem.heads << slab_shift(problem.head_dim)) < (1 << 30);
+}
+
+Schedule make_schedule(const Problem& problem, int multiprocessors) {
+  const Sizes sizes{problem.batch,  problem.length, problem.heads,   problem.head_dim,
+                    problem.groups, problem.state,  bool{problem.z}, multiprocessors};
+  // A call asks for its workspace first, and the layers of a model ask the same one after another.
+  thread_local Sizes last_sizes{};
+  thread_local Schedule last_schedule{};
+  if (sizes != last_sizes) {
+    last_schedule = fastest_schedule(sizes);
+    last_sizes = sizes;
+  }
+  return last_schedule;
 }
 
 }  // namespace tegula::ssd

@@ -31,7 +31,7 @@ struct Item {
 };
 
 /// Units that fill whole waves of blocks run from end to end. The rest, too few for a wave, are split into segments.
-/// A first pass then finds the state at each segment's start: it sums up every segment but the last, in pieces.
+/// A first pass then sums up every segment but the last, in pieces, from which a later segment works out its start.
 struct Schedule {
   int slab_shift;  ///< A head has 2^slab_shift slabs.
   int group_slabs;
@@ -69,16 +69,9 @@ struct Schedule {
     return part_of_unit(index - whole_units, piece_tokens * segment_pieces);
   }
 
-  // The workspace holds a state for each slab of each piece. That of a segment's last piece is later replaced by the
-  // next segment's start. After those come copies of initial states, one for each segment but the last.
-  [[nodiscard]] TEGULA_HOST_DEVICE int piece_state(int unit, int piece) const {
+  /// Numbers the slabs of all pieces; this is a piece's first.
+  [[nodiscard]] TEGULA_HOST_DEVICE int piece_index(int unit, int piece) const {
     return (piece * split_units + unit - whole_units) * width;
-  }
-  [[nodiscard]] TEGULA_HOST_DEVICE int start_state(int unit, int segment) const {
-    return piece_state(unit, segment * segment_pieces - 1);
-  }
-  [[nodiscard]] TEGULA_HOST_DEVICE int copied_state(int unit, int segment) const {
-    return piece_state(unit, unit_pieces() + segment);
   }
 
  private:

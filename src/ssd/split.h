@@ -35,7 +35,7 @@ class Runs {
  public:
   TEGULA_HOST_DEVICE Runs(const Problem& problem, int row, int from, int to)
       : problem_(problem), row_(row), to_(to), token_(from) {
-    if (problem.cu_seqlens) {
+    if (problem.cu_seqlens) [[unlikely]] {
       // Tokens before the first start, and after the last end, are sequences -1 and `sequences`, which have no states.
       const auto reaches = [&](int i) { return start_of(i) >= from || start_of(i + 1) > from; };
       sequence_ = Search{}(start_of(0) > from ? -1 : 0, problem.sequences, reaches);
@@ -56,7 +56,7 @@ class Runs {
     token_ = end;
     opens_ = false;
 
-    if (save_end_ == end) {
+    if (save_end_ == end) [[unlikely]] {
       run.saved_slot = problem_.saved.slot_of(save_);
       find_save(save_ + 1, end - 1);
       if (save_end_ == end) return run;
@@ -90,9 +90,9 @@ class Runs {
 
   // Any end past the window will do for a sequence that goes on.
   TEGULA_HOST_DEVICE void find_sequence_end() {
-    if (problem_.cu_seqlens) {
+    if (problem_.cu_seqlens) [[unlikely]] {
       sequence_end_ = std::max(token_, start_of(sequence_ + 1));
-    } else if (problem_.seq_idx) {
+    } else if (problem_.seq_idx) [[unlikely]] {
       label_ = label(token_);
       const int last = std::min(to_ + 1, problem_.length);
       sequence_end_ = Search{}(token_ + 1, last, [&](int token) { return label(token) != label_; });

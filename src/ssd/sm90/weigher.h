@@ -1,20 +1,20 @@
-// A weigher warp turns one slab's dt into its `Weights`. It takes several chunks at once, eight tokens to a lane, so
-// that one wait for memory serves them all.
+// A weigher warp turns one slab's dt into its `Weights`. It takes several chunks at once, so that one wait for
+// memory serves them all.
 #pragma once
 
 #include "tegula/math/split_factor.h"
 
-#include "ssd/sm90_block.h"
-#include "ssd/sm90_range.h"
+#include "ssd/sm90/block.h"
+#include "ssd/sm90/range.h"
 
 namespace tegula::ssd::sm90 {
 
-constexpr int lane_tokens = 8;
-constexpr int chunk_lanes = chunk_tokens / lane_tokens;
-constexpr int weighing_batch = warp_size / chunk_lanes;
-
 /// One value for each of a lane's tokens.
+template <int Count>
 struct LaneValues {
+  static constexpr int lane_tokens = Count;
+  static constexpr int chunk_lanes = chunk_tokens / Count;
+
   float values[lane_tokens];
 
   template <class Value>
@@ -80,7 +80,10 @@ struct LaneValues {
 };
 
 /// A lane's part of dt as it lies in memory. Nothing waits for the loads until it is widened.
+template <int Count>
 struct RawDt {
+  static constexpr int lane_tokens = Count;
+
   uint32_t bits[lane_tokens] = {};
 
   TEGULA_DEVICE RawDt(const View<3>& dt, int64_t offset, int count) {
@@ -106,6 +109,12 @@ class Weigher {
  private:
   using T = typename Block::Element;
 
+  // The output pass has few registers to spare, and gains by an early start. The summary pass needs the throughput.
+  static constexpr int lane_tokens = Block::has_output ? 4 : 8;
+  static constexpr int chunk_lanes = chunk_tokens / lane_tokens;
+  static constexpr int weighing_batch = warp_size / chunk_lanes;
+  using Values = LaneValues<lane_tokens>;
+
   // A group's last unit may lack this slab; its weights are then those of the slab before, and go unused.
   TEGULA_DEVICE void weigh_run() {
     const Problem& problem = block_.problem;
@@ -114,18 +123,25 @@ class Weigher {
     const int token = chunks_.token + lane_index() * lane_tokens;
     int64_t offset = problem.dt.offset(unit.row, token, head);
     int count = chunks_.span.end - token;
-    RawDt raw(problem.dt, offset, count);
+    block_.await_inputs();
+    RawDt<lane_tokens> raw(problem.dt, offset, count);
     const uint32_t a_bits = problem.A.load_bits(head);
     const float bias = problem.dt_bias.widen(problem.dt_bias ? problem.dt_bias.load_bits(head) : 0);
     const float a = problem.A.widen(a_bits);
 
+    if ((chunks_.span.flags & Span::starts_from_pool) != 0 && slab_ < unit.slabs) {
+      const int channel = block_.schedule.channel_of(unit.first_slab + slab_);
+      PoolState::of(problem, problem.initial, chunks_.command().slots().initial, head, channel).prefetch();
+    }
+
     constexpr int batch_tokens = weighing_batch * chunk_tokens;
     for (bool more = true; more; count -= batch_tokens) {
-      const auto dt = LaneValues::from([&](int i) { return problem.dt.widen(raw.bits[i]); });
+      const auto dt = Values::from([&](int i) { return problem.dt.widen(raw.bits[i]); });
       offset += batch_tokens * problem.dt.strides[1];
-      if (chunks_.token + batch_tokens < chunks_.span.end) raw = RawDt(problem.dt, offset, count - batch_tokens);
-      const auto step = LaneValues::from([&](int i) { return problem.step_rule(dt[i] + bias); }).cut(count);
-      const auto log_decay = LaneValues::from([&](int i) { return log2_decay(step[i], a); }).cut(count).summed();
+      if (chunks_.token + batch_tokens < chunks_.span.end)
+        raw = RawDt<lane_tokens>(problem.dt, offset, count - batch_tokens);
+      const auto step = Values::from([&](int i) { return problem.step_rule(dt[i] + bias); }).cut(count);
+      const auto log_decay = Values::from([&](int i) { return log2_decay(step[i], a); }).cut(count).summed();
 
       // Places in the ring come free in order, so it is enough to wait for the last of the batch.
       Cursor own{-1};
@@ -141,31 +157,32 @@ class Weigher {
   }
 
   // Lanes past the run's end have no place in the ring.
-  TEGULA_DEVICE void publish(Cursor at, LaneValues step, LaneValues log_decay) const {
+  TEGULA_DEVICE void publish(Cursor at, Values step, Values log_decay) const {
     const bool has_place = at.stage >= 0;
     const int first_token = lane_index() % chunk_lanes * lane_tokens;
     const bool leads = has_place && first_token == 0;
     const Weights weights = Block::weights(at, slab_);
     const auto decayed = [&](float end) {
-      return LaneValues::from([&](int i) { return step[i] * power_of_two(end - log_decay[i]); });
+      return Values::from([&](int i) { return step[i] * power_of_two(end - log_decay[i]); });
     };
 
-    LaneValues intake = decayed(log_decay.last_of<chunk_tokens>());
-    const float intake_scale = intake.normalize<T>();
+    Values intake = decayed(log_decay.template last_of<chunk_tokens>());
+    const float intake_scale = intake.template normalize<T>();
     if (needs_scaling<T> && leads) store_shared(weights.intake_scale(), intake_scale);
     if (has_place) {
       intake.store(weights.intake(), [](float first, float second) { return SplitFactor<T>::of(first, second); });
-      LaneValues::from([&](int i) { return power_of_two(log_decay[i]); }).store(weights.decay());
+      Values::from([&](int i) { return power_of_two(log_decay[i]); }).store(weights.decay());
     }
     if constexpr (Block::has_output) {
-      const float step_scale = step.normalize<T>();
-      const float square_end = log_decay.last_of<mask_square>();
+      const float step_scale = step.template normalize<T>();
+      const float square_end = log_decay.template last_of<mask_square>();
       if (needs_scaling<T> && leads) store_shared(weights.step_scale(), step_scale);
       if (has_place) {
         log_decay.store(weights.log_decay());
         step.store(weights.step());
         decayed(square_end).store(weights.carried_step());
-        if (first_token % mask_square == 0) SharedArray<float>{weights.square_ends()}.store(first_token / mask_square, square_end);
+        if (first_token % mask_square == 0)
+          SharedArray<float>{weights.square_ends()}.store(first_token / mask_square, square_end);
       }
     }
     sync_warp();

@@ -1,7 +1,7 @@
 // The planner warp turns the block's items into commands, one for each run.
 #pragma once
 
-#include "ssd/sm90_block.h"
+#include "ssd/sm90/block.h"
 #include "ssd/split.h"
 #include "ssd/warp_search.h"
 
@@ -13,6 +13,11 @@ class Planner {
   TEGULA_DEVICE explicit Planner(const Block& block) : block_(block) {}
 
   TEGULA_DEVICE void run() {
+    const Problem& problem = block_.problem;
+    if (problem.cu_seqlens || problem.seq_idx || problem.save_positions || problem.initial.slots ||
+        problem.final.slots) {
+      block_.await_inputs();
+    }
     const Schedule& schedule = block_.schedule;
     const int items = Block::has_output ? schedule.output_items() : schedule.summary_items();
     for (int index = block_index(); index < items; index += block_count()) {
@@ -32,16 +37,19 @@ class Planner {
     bool first = true;
     for (Runs<WarpSearch> runs(block_.problem, unit.row, item.from, item.to); !runs.done(); first = false) {
       const Run run = runs.next();
-      Slots slots{run.initial_slot, run.final_slot, run.saved_slot};
+      Slots slots{run.initial_slot, run.final_slot, run.saved_slot, 0};
       int flags = run.final_slot != no_slot || run.saved_slot != no_slot ? Span::writes_state : 0;
       if (run.opens && run.initial_slot == no_slot) {
         flags |= Span::starts_from_zero;
       } else if (run.opens && !run.outlasts) {
         flags |= Span::starts_from_pool;
-      } else if (run.opens || first) {
-        // The block that ends a split sequence may already have overwritten its initial state, so a copy is read.
-        flags |= Span::starts_from_workspace;
-        slots.start = run.opens ? schedule.copied_state(item.unit, item.part) : schedule.start_state(item.unit, item.part);
+      } else if (run.opens) {
+        // The block that ends this sequence may already have overwritten its initial state.
+        flags |= Span::starts_from_copy;
+        slots.piece = schedule.piece_index(item.unit, run.begin / schedule.piece_tokens);
+      } else if (first) {
+        flags |= Span::starts_from_pieces;
+        slots.piece = schedule.piece_index(item.unit, item.part * schedule.segment_pieces - 1);
       }
       publish({flags, run.begin, run.end, unit.slabs}, unit, slots);
     }
@@ -50,18 +58,22 @@ class Planner {
   // Only the last sequence of a piece has a share in the state at its end.
   TEGULA_DEVICE void plan_summary(Item item) {
     const Unit unit = block_.schedule.unit(item.unit);
-    Slots slots{.start = Summary::carries_on, .piece = block_.schedule.piece_state(item.unit, item.part)};
-    int begin = item.from;
+    Slots slots{no_slot, no_slot, no_slot, block_.schedule.piece_index(item.unit, item.part)};
+    Span span{Span::writes_state, item.from, item.to, unit.slabs};
     for (Runs<WarpSearch> runs(block_.problem, unit.row, item.from, item.to); !runs.done();) {
       const Run run = runs.next();
       if (!run.opens) continue;
-      begin = run.begin;
-      slots.start = run.initial_slot;
+      span.flags |= Span::opens_sequence;
+      span.begin = run.begin;
+      slots.initial = run.initial_slot;
     }
-    publish({Span::starts_from_zero | Span::writes_state, begin, item.to, unit.slabs}, unit, slots);
+    span.flags |= slots.initial == no_slot ? Span::starts_from_zero : Span::starts_from_pool;
+    publish(span, unit, slots);
   }
 
   TEGULA_DEVICE void publish(Span span, Unit unit, Slots slots) {
+    if (!started_) Block::await_barriers();
+    started_ = true;
     Block::obeyed().wait_previous_turn(at_);
     if (elect_lane()) {
       Block::command(at_).write(span, unit, slots);
@@ -72,6 +84,7 @@ class Planner {
 
   const Block& block_;
   Cursor at_;
+  bool started_ = false;  ///< The first run is planned while other warps set the barriers up.
 };
 
 }  // namespace tegula::ssd::sm90

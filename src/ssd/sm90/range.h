@@ -20,6 +20,8 @@ TEGULA_DEVICE float scale_for(float magnitude) {
   return std::bit_cast<float>(std::clamp(exponent, 127 - 40, 127 + 40) << 23);
 }
 
-TEGULA_DEVICE float inverse_of_scale(float scale) { return std::bit_cast<float>((254 << 23) - std::bit_cast<int>(scale)); }
+TEGULA_DEVICE float inverse_of_scale(float scale) {
+  return std::bit_cast<float>((254 << 23) - std::bit_cast<int>(scale));
+}
 
 }  // namespace tegula::ssd::sm90

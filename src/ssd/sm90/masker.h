@@ -5,8 +5,8 @@
 // The dot products are the same for every head of a group, so they stay in registers for all the block's masks.
 #pragma once
 
-#include "ssd/sm90_block.h"
-#include "ssd/sm90_range.h"
+#include "ssd/sm90/block.h"
+#include "ssd/sm90/range.h"
 
 namespace tegula::ssd::sm90 {
 
@@ -17,11 +17,16 @@ class Masker {
 
   TEGULA_DEVICE void run() const {
     if constexpr (Block::has_output) clear_masks();
+    Block::await_barriers();
     for (Chunks<Block> chunks(block_); chunks.any(); chunks.next_run()) {
       do {
-        Block::loaded().wait(chunks.stage);
-        if (chunks.count() < chunk_tokens) clear_tail(chunks);
-        if constexpr (Block::has_output) write_masks(chunks);
+        if constexpr (!Block::has_output) {
+          await_tiles(chunks);
+        } else if (std::min(chunks.span.slabs, block_.schedule.masks()) == 1) {
+          write_masks<1>(chunks);
+        } else {
+          write_masks<max_width>(chunks);
+        }
         sync_warp();
         if (elect_lane()) {
           Block::masked()[chunks.stage].arrive();
@@ -41,11 +46,11 @@ class Masker {
   static constexpr int barrier_name = 1;
   static constexpr bool roomy = Block::state <= 128;
 
-  // What a lane needs of a head's weights. They are loaded together, a step ahead of their use.
+  // What a lane needs of a head's weights. The first head's are loaded ahead of the product, if there is room.
   struct Inputs {
-    PerToken later;                     // c[i]
-    PerColumn<mask_square> earlier;     // c[j], on the diagonal
-    PerColumn<mask_square> step;        // d[j], on the diagonal
+    PerToken later;                  // c[i]
+    PerColumn<mask_square> earlier;  // c[j], on the diagonal
+    PerColumn<mask_square> step;     // d[j], on the diagonal
     Vector<float, squares> square_ends;
     PerColumn<chunk_tokens - mask_square> carried_step;
   };
@@ -60,29 +65,33 @@ class Masker {
     }
   }
 
-  // Squares above the diagonal are never written again.
+  // Squares above the diagonal are never written again. The fence after a thread's first mask covers these too.
   TEGULA_DEVICE void clear_masks() const {
     for (int stage = 0; stage < block_.stages; ++stage) {
       for (int mask = 0; mask < block_.schedule.masks(); ++mask) clear_rows(block_.mask_tile({stage}, mask), 0);
     }
-    sync_threads(barrier_name, warpgroup_size);
   }
 
   // The rows past a short chunk belong to another sequence. A zero weight would not stop their Inf or NaN.
-  TEGULA_DEVICE void clear_tail(const Chunks<Block>& chunks) const {
+  TEGULA_DEVICE void await_tiles(const Chunks<Block>& chunks) const {
+    Block::loaded().wait(chunks.stage);
+    if (chunks.count() == chunk_tokens) return;
     clear_rows(block_.b_tile(chunks.stage), chunks.count());
     for (int slab = 0; slab < chunks.span.slabs; ++slab) clear_rows(block_.x_tile(chunks.stage, slab), chunks.count());
     fence_shared_for_async();
     sync_threads(barrier_name, warpgroup_size);
   }
 
+  template <int Masks>
   TEGULA_DEVICE void write_masks(const Chunks<Block>& chunks) const {
-    Dots dots;
-    start_product(dots, block_.c_tile(chunks.stage), transposed(block_.b_tile(chunks.stage)), false);
-    commit_products();
     Block::weighed().wait(chunks.weights);
     Inputs inputs;
-    if (roomy) inputs = load_inputs(Block::weights(chunks.weights, 0));
+    if constexpr (roomy) inputs = load_inputs(Block::weights(chunks.weights, 0));
+
+    Dots dots;
+    await_tiles(chunks);
+    start_product(dots, block_.c_tile(chunks.stage), transposed(block_.b_tile(chunks.stage)), false);
+    commit_products();
     wait_products(dots);
 
     PerToken scale;
@@ -98,13 +107,11 @@ class Masker {
       }
     });
 
-    const int masks = std::min(chunks.span.slabs, block_.schedule.masks());
-    TEGULA_NO_UNROLL
-    for (int mask = 0; mask < masks; ++mask) {
+    TEGULA_UNROLL
+    for (int mask = 0; mask < Masks; ++mask) {
       const Weights weights = Block::weights(chunks.weights, mask);
-      if (!roomy) inputs = load_inputs(weights);
+      if (!roomy || mask > 0) inputs = load_inputs(weights);
       write_strip(block_.mask_tile(chunks.stage, mask), dots, diagonal, inputs);
-      if (roomy && mask + 1 < masks) inputs = load_inputs(Block::weights(chunks.weights, mask + 1));
       if (needs_scaling<T> && holds_first_copy(scale)) {
         const auto step_scale = load_shared<float>(weights.step_scale());
         for_each(scale, [&](Row i, float value) { store_shared(weights.mask_scale().at(i), value * step_scale); });

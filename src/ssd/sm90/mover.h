@@ -1,7 +1,7 @@
 // The mover warp does all of a block's tile traffic: it stores a finished stage's output, and refills the stage.
 #pragma once
 
-#include "ssd/sm90_block.h"
+#include "ssd/sm90/block.h"
 
 namespace tegula::ssd::sm90 {
 
@@ -51,6 +51,7 @@ class Mover {
   TEGULA_DEVICE explicit Mover(const Block& block) : block_(block), newest_(block), oldest_(block) {}
 
   TEGULA_DEVICE void run() {
+    block_.await_inputs();
     for (int unused_stages = block_.stages; oldest_.any(); unused_stages = std::max(unused_stages - 1, 0)) {
       if (unused_stages == 0) {
         Block::done().wait(oldest_.stage);
@@ -74,26 +75,24 @@ class Mover {
     const bool gated = Block::has_output && block_.problem.z;
     const Barrier loaded = Block::loaded()[stage];
 
-    newest_.with_group([&](const int(&corner)[4]) {
+    newest_.with_group([&](const int (&corner)[4]) {
       tma_load(block_.b_tile(stage), block_.B, corner, loaded);
       if constexpr (Block::has_output) tma_load(block_.c_tile(stage), block_.C, corner, loaded);
     });
     if constexpr (Block::has_output) wait_stores_read();  // The last output leaves from where x goes.
     loaded.arrive_and_expect(Block::x_offset + newest_.span.slabs * (gated ? 2 : 1) * Block::SlabTile::bytes);
-    newest_.for_each_slab(block_.schedule, [&](int slab, const int(&corner)[4]) {
-      tma_load(block_.x_tile(stage, slab), block_.x, corner, loaded, Block::has_output ? Reuse::none : Reuse::normal);
-      if (gated) tma_load(block_.z_tile(stage, slab), block_.z, corner, loaded, Reuse::none);
+    newest_.for_each_slab(block_.schedule, [&](int slab, const int (&corner)[4]) {
+      tma_load(block_.x_tile(stage, slab), block_.x, corner, loaded);
+      if (gated) tma_load(block_.z_tile(stage, slab), block_.z, corner, loaded);
     });
   }
 
   TEGULA_DEVICE void store_output() const {
-#ifdef NOFENCE
- fence_shared_for_async();
-#endif
+    fence_shared_for_async();  // For the scanners' stores, on their behalf.
     // TMA cuts a tile only at the tensor's edge.
     if (oldest_.count() < chunk_tokens && oldest_.span.end < block_.problem.length) return store_short_output();
     if (elect_lane()) {
-      oldest_.for_each_slab(block_.schedule, [&](int slab, const int(&corner)[4]) {
+      oldest_.for_each_slab(block_.schedule, [&](int slab, const int (&corner)[4]) {
         tma_store(block_.out, corner, block_.x_tile(oldest_.stage, slab));
       });
       commit_stores();
@@ -102,7 +101,7 @@ class Mover {
 
   TEGULA_DEVICE void store_short_output() const {
     const Problem& problem = block_.problem;
-    oldest_.for_each_slab(block_.schedule, [&](int slab, const int(&corner)[4]) {
+    oldest_.for_each_slab(block_.schedule, [&](int slab, const int (&corner)[4]) {
       const Window<T> window{problem.out.template at<T>(corner[0], corner[1], corner[2], corner[3]),
                              problem.out.strides[1], oldest_.count(), problem.head_dim - corner[3]};
       const auto tile = block_.x_tile(oldest_.stage, slab);
