@@ -90,7 +90,9 @@ class Planner {
       }
       staging.strides[axis] = stride;
       staging.bytes += (extent[axis] - 1) * stride;
-      if (joins) staging.span_axes = i + 1, staging.span_bytes = staging.bytes;
+      if (!joins) continue;
+      staging.span_axes = i + 1;
+      staging.span_bytes = staging.bytes;
     }
     return staging;
   }
@@ -137,7 +139,8 @@ class Planner {
     return run.next;
   }
 
-  /// The bits of every offset at which a box starts along an axis; if not `inside`, those of every index.
+  /// The bits of every offset at which a box starts along an axis; if the axis is not `inside` a run or span, of every
+  /// index.
   [[nodiscard]] int64_t start_bits(int axis, int64_t stride, bool inside) const {
     if (!inside) return stride;
     return is_whole(axis) ? 0 : step_[axis] * stride | (copy_.axis[axis].size - extent_[axis]) * stride;
@@ -206,9 +209,10 @@ class Planner {
       }
     }
 
-    // Eight chunks of each of a few runs fill cache lines, and meet the fewest banks twice.
+    // Eight chunks of each of a few runs fill cache lines, and meet the fewest banks twice. Short runs get smaller
+    // teams, so that a thread has two chunks for the work of finding its run.
     const int64_t chunks = ceil_div(run.length * copy_.to_size, chunk);
-    boxes.team_shift = std::min(3, static_cast<int>(std::bit_width(static_cast<uint64_t>(chunks))) - 1);
+    boxes.team_shift = chunks >= 16 ? 3 : chunks >= 8 ? 2 : chunks >= 2 ? 1 : 0;
     const int64_t team = int64_t{1} << boxes.team_shift;
     const int64_t teams_in_run =
         std::clamp<int64_t>(Boxes::threads / (team * boxes.runs.count), 1, ceil_div(chunks, team));

@@ -74,7 +74,7 @@ TEGULA_DEVICE void load_box(const Boxes& boxes, const Box& box, tile::Extent ext
 template <int From, int To>
 struct CopyBoxes {
   static constexpr int threads = Boxes::threads;
-  static constexpr int blocks_per_multiprocessor = 5;
+  static constexpr int blocks_per_multiprocessor = To == 1 ? 4 : 5;  // Sixteen addresses need more registers.
   static constexpr int piece = chunk / To;
 
   const std::byte* source;
@@ -82,6 +82,7 @@ struct CopyBoxes {
   tile::Extent extent;
   Conversion<From, To> convert;
   Boxes boxes;
+  int first_wave;  ///< The blocks that can start while the grid before this one drains.
 
   /// The elements from `first` on of the run that starts at `start` in shared memory. Those past `last` repeat it.
   [[nodiscard]] TEGULA_DEVICE Packet<piece * From> gather(int start, int first, int last) const {
@@ -142,6 +143,11 @@ struct CopyBoxes {
 
   TEGULA_DEVICE void operator()() const {
     const Box box = locate(boxes, source, target);
+    if (tile::block_index() < first_wave) {
+      // L2 is coherent, so this is safe whatever that grid still writes.
+      for_each_chunk(boxes, box,
+                     [](tile::Shared /*place*/, const std::byte* address) { tile::prefetch_global(address); });
+    }
     follow_previous_grid();
     load_box(boxes, box, extent);
     tile::commit_copies();
@@ -163,7 +169,9 @@ struct CopyBoxes {
 void run(const Copy& copy, const Resources& resources) {
   const Boxes boxes = plan_boxes(copy, resources.device);
   with_sizes(copy, [&]<int From, int To>() {
-    launch(CopyBoxes<From, To>{copy.source.origin, copy.target, extent_of(copy.source), {copy.from, copy.to}, boxes},
+    using Body = CopyBoxes<From, To>;
+    const int first_wave = Body::blocks_per_multiprocessor * resources.device.multiprocessors;
+    launch(Body{copy.source.origin, copy.target, extent_of(copy.source), {copy.from, copy.to}, boxes, first_wave},
            boxes.count, boxes.shared_bytes, resources);
   });
 }

@@ -44,7 +44,7 @@ bool supports(const Copy& copy, const DeviceInfo& /*device*/) {
   if (row.from != copy.from_size || row.to != copy.to_size || row.size % piece != 0) return false;
 
   // Shorter rows would waste part of each line that they are read from.
-  if (copy.rank > 1 && row.size * copy.from_size < 64) return false;
+  if (copy.rank > 1 && row.size * copy.from_size < 128) return false;
   int64_t from = address_of(copy.source.origin);
   int64_t to = address_of(copy.target);
   for (const Copy::Axis& axis : copy.axes().subspan(1)) {
@@ -52,7 +52,7 @@ bool supports(const Copy& copy, const DeviceInfo& /*device*/) {
     to |= axis.to;
   }
   return from % (piece * copy.from_size) == 0 && to % (piece * copy.to_size) == 0 &&
-         copy.elements() / piece <= Divider::most;
+         copy.elements() / piece <= Divider::most / 2;
 }
 
 void run(const Copy& copy, const Resources& resources) {

@@ -18,16 +18,23 @@ struct Patch {
   int columns;
 
   [[nodiscard]] std::byte* at(int row, int column) const { return corner + row * row_stride + column * column_stride; }
-  [[nodiscard]] Patch transposed() const { return {corner, column_stride, row_stride, columns, rows}; }
 
   [[nodiscard]] Patch part(int row, int column, int part_rows, int part_columns) const {
     return {at(row, column), row_stride, column_stride, part_rows, part_columns};
   }
 };
 
+/// A copy between the two stays the same copy.
+inline void transpose_both(Patch& to, Patch& from) {
+  for (Patch* patch : {&to, &from}) {
+    std::swap(patch->row_stride, patch->column_stride);
+    std::swap(patch->rows, patch->columns);
+  }
+}
+
 template <int Size>
 void copy_elements(Patch to, Patch from) {
-  if (to.rows > to.columns) to = to.transposed(), from = from.transposed();
+  if (to.rows > to.columns) transpose_both(to, from);
   for (int row = 0; row < to.rows; ++row) {
     for (int column = 0; column < to.columns; ++column) std::memcpy(to.at(row, column), from.at(row, column), Size);
   }
@@ -61,7 +68,7 @@ inline void copy_patch(Patch to, Patch from, int size) {
     for (int row = 0; row < to.rows; ++row) std::memcpy(to.at(row, 0), from.at(row, 0), row_bytes);
     return;
   }
-  if (to.column_stride != size) to = to.transposed(), from = from.transposed();
+  if (to.column_stride != size) transpose_both(to, from);
   const bool crosswise = to.column_stride == size && from.row_stride == size;
   with_size(size, [&]<int Size>() { crosswise ? copy_crosswise<Size>(to, from) : copy_elements<Size>(to, from); });
 }

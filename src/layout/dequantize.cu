@@ -6,7 +6,7 @@
 namespace tegula::layout {
 namespace {
 
-/// What both kernels do to get values.
+/// What a kernel does to get values.
 struct Decoder {
   Memory codes;
   Format code_format;

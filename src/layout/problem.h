@@ -80,7 +80,7 @@ struct Scales {
   [[nodiscard]] TEGULA_HOST_DEVICE float read(int64_t offset) const { return read(std::array{offset})[0]; }
 
   /// Chooses a block's scale from its largest magnitude, stores it if `write`, and returns what `read` would.
-  TEGULA_HOST_DEVICE float choose(int64_t offset, int32_t largest, bool write = true) const {  // NOLINT(*-nodiscard)
+  TEGULA_HOST_DEVICE float choose(int64_t offset, int32_t largest, bool write = true) const {
     const float factor = outer();
     const float wanted = wanted_scale(largest, code_max, factor);
     const auto keep = [&](auto scale) {

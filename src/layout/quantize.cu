@@ -1,5 +1,6 @@
-// Quantization on a GPU. Where one block of threads can see all the values that share a scale, a single pass measures
-// and encodes them. Else one pass gathers the largest magnitudes in the workspace, and a second applies their scales.
+// Quantization of any tensor on a GPU. Where one block of threads can see all the values that share a scale, a single
+// pass measures and encodes them. Else one pass gathers the largest magnitudes in the workspace, and a second applies
+// their scales.
 #include <numeric>
 #include <utility>
 
@@ -7,147 +8,10 @@
 #include "tegula/tile/team.h"
 #include "tegula/tile/transpose.h"
 
-#include "layout/cells.h"
+#include "layout/encoder.h"
 
 namespace tegula::layout {
 namespace {
-
-using Values = Floats<thread_share>;
-
-constexpr int scratch_bytes = block_threads / tile::warp_size * sizeof(int32_t);
-
-enum class Pass : uint8_t { single, measure, apply };
-
-template <size_t Count>
-TEGULA_DEVICE int32_t largest_of(const std::array<float, Count>& values, int32_t largest) {
-  TEGULA_UNROLL
-  for (const float value : values) largest = larger_magnitude(largest, value);
-  return largest;
-}
-
-/// What both kernels do with values that they have read.
-struct Encoder {
-  std::byte* codes;
-  Format format;
-  Scales scales;  ///< In the measuring pass, these are the largest magnitudes.
-  Pass pass;
-
-  Encoder(const Scaled& problem, Pass pass)
-      : codes(problem.codes.origin), format(problem.code_format), scales(problem.scales), pass(pass) {}
-
-  /// The scale for values whose largest magnitude is known. One thread among those that share it is the `leader`.
-  [[nodiscard]] TEGULA_DEVICE float settle(int64_t offset, int32_t largest, bool leader) const {
-    if (pass == Pass::single) return scales.choose(offset, largest, leader);
-    if (pass == Pass::apply) return scales.read(offset);
-    if (leader) {
-      tile::Atomic<int32_t>(*reinterpret_cast<int32_t*>(scales.data + offset))
-          .fetch_max(largest, tile::memory_order_relaxed);
-    }
-    return 1;
-  }
-
-  /// Calls `store(packet, bytes)` with the codes of the values, of which `count` are meant.
-  template <class Store>
-  TEGULA_DEVICE void encode_with(Values values, int count, Unscale unscale, Store store) const {
-    TEGULA_UNROLL
-    for (float& value : values) value = unscale(value);
-    if (width(format) == 8) {
-      store(encode<8, thread_share>(format, values), count);
-    } else {
-      store(encode<4, thread_share>(format, values), count / 2);
-    }
-  }
-
-  TEGULA_DEVICE void store_aligned(int64_t offset, const Values& values, Unscale unscale) const {
-    encode_with(values, thread_share, unscale, [&](auto packet, int /*bytes*/) {
-      tile::store_global(reinterpret_cast<decltype(packet)*>(codes + offset), packet);
-    });
-  }
-
-  /// The whole warp calls this.
-  TEGULA_DEVICE void store(int64_t offset, const Values& values, int count, Unscale unscale) const {
-    encode_with(values, count, unscale,
-                [&](auto packet, int bytes) { tile::store_packets(codes + offset, packet, bytes); });
-  }
-};
-
-/// Groups of up to a warp's pieces, all whole and aligned. Without edges to mind, this takes half the instructions.
-template <int Size>
-struct QuantizeGroups {
-  static constexpr int threads = block_threads;
-  static constexpr int blocks_per_multiprocessor = 6;
-
-  const std::byte* source;
-  Format format;
-  Encoder encoder;
-  Groups groups;
-
-  TEGULA_DEVICE void operator()() const {
-    const Groups::Piece piece = groups.piece(tile::block_index() * threads + tile::thread_index());
-    follow_previous_grid();
-    const Values values =
-        decode<8 * Size, thread_share>(format, tile::load_aligned<thread_share * Size>(source + piece.values));
-    int32_t largest = 0;
-    if (encoder.pass == Pass::single)
-      largest = tile::reduce_neighbours(largest_of(values, 0), groups.pieces(), tile::Max{});
-    if (!piece.exists) return;
-    encoder.store_aligned(piece.codes, values, Unscale(encoder.settle(piece.scale, largest, piece.is_first)));
-  }
-};
-
-/// Longer groups of whole, aligned pieces, such as rows. A team holds one in shared memory, after the scratch.
-template <int Size>
-struct QuantizeStaged {
-  static constexpr int threads = block_threads;
-  static constexpr int blocks_per_multiprocessor = 6;
-  static constexpr int piece_bytes = thread_share * Size;
-
-  const std::byte* source;
-  Format format;
-  Encoder encoder;
-  int pieces;  ///< In a group.
-  int team_shift;
-  Offsets<3> groups;
-
-  [[nodiscard]] TEGULA_DEVICE Values load(tile::Shared stage, int piece) const {
-    Packet<16> parts[Size];
-    TEGULA_UNROLL
-    for (int i = 0; i < Size; ++i) parts[i] = tile::load_shared<Packet<16>>(stage + piece * piece_bytes + 16 * i);
-    return decode<8 * Size, thread_share>(format,
-                                          tile::join_elements<4, 4 * Size>([&](int i) { return parts[i / 4][i % 4]; }));
-  }
-
-  TEGULA_DEVICE void operator()() const {
-    const int team = 1 << team_shift;
-    const int member = tile::thread_index() & (team - 1);
-    const int slot = tile::thread_index() >> team_shift;
-    const int group = tile::block_index() * (threads >> team_shift) + slot;
-    const int own_pieces = group < groups.count ? pieces : 0;
-    const auto offsets = groups(group);
-    const tile::Shared stage = tile::shared_memory() + scratch_bytes + slot * pieces * piece_bytes;
-
-    follow_previous_grid();
-    TEGULA_NO_UNROLL
-    for (int byte = 16 * member; byte < own_pieces * piece_bytes; byte += 16 * team) {
-      tile::copy_async<16>(stage + byte, source + offsets[0] + byte);
-    }
-    tile::commit_copies();
-    tile::wait_copies();
-    tile::sync_block();
-
-    int32_t largest = 0;
-    TEGULA_NO_UNROLL
-    for (int piece = member; piece < own_pieces; piece += team) largest = largest_of(load(stage, piece), largest);
-    largest = tile::reduce_team(largest, team, {tile::shared_memory()}, tile::Max{});
-    if (own_pieces == 0) return;
-    const Unscale unscale(encoder.scales.choose(offsets[2], largest, member == 0));
-    TEGULA_NO_UNROLL
-    for (int piece = member; piece < own_pieces; piece += team) {
-      encoder.store_aligned(offsets[1] + code_offset(encoder.format, piece * thread_share), load(stage, piece),
-                            unscale);
-    }
-  }
-};
 
 /// A team for each cell. A thread keeps its last piece in registers, and finds any others in the cache again.
 template <int Size>
@@ -221,12 +85,6 @@ struct QuantizeTransposed {
       tile::commit_copies();
       tile::wait_copies();
       return;
-    }
-
-    // Each load below waits for the one before it, so all lines are asked for first.
-    TEGULA_NO_UNROLL
-    for (int first = tile::thread_index() * 64 / Size; first < side * side; first += threads * 64 / Size) {
-      if (window.contains(first / side, first % side)) tile::prefetch_global(window.at(first / side, first % side));
     }
     constexpr int length = 32 / Size;
     TEGULA_NO_UNROLL
@@ -318,54 +176,6 @@ size_t workspace(const Quantize& problem, const DeviceInfo& device) {
   return problem.given_scales || IsSingle(problem, device) ? 0 : problem.scale_count() * sizeof(int32_t);
 }
 
-bool has_row_groups(const Scaled& problem) { return problem.rows.block == 1 && !problem.matrices_share_scale(); }
-
-bool groups_supports(const Quantize& problem, const DeviceInfo& /*device*/) {
-  const auto length = static_cast<uint64_t>(problem.columns.block);
-  const bool fits_warp =
-      has_row_groups(problem) && std::has_single_bit(length) && length <= uint64_t{thread_share} * tile::warp_size;
-  return Groups::suit(problem) && (problem.given_scales || fits_warp);
-}
-
-void launch_groups(const Scaled& problem, Pass pass, const Resources& resources) {
-  const Groups groups(problem, thread_share);
-  with_value_size(problem, [&]<int Size>() {
-    launch(QuantizeGroups<Size>{problem.values.origin, problem.value_format, {problem, pass}, groups},
-           ceil_div(groups.count(), block_threads), 0, resources);
-  });
-}
-
-void run_groups(const Quantize& problem, const Resources& resources) {
-  launch_groups(problem, problem.given_scales ? Pass::apply : Pass::single, resources);
-}
-
-// Two blocks must fit a multiprocessor, so that one loads while the other works.
-bool staged_supports(const Quantize& problem, const DeviceInfo& device) {
-  return !problem.given_scales && has_row_groups(problem) && has_aligned_pieces(problem) &&
-         problem.columns.block * problem.value_size() <= device.shared_bytes * 3 / 7 &&
-         problem.scale_count() <= Divider::most - block_threads;
-}
-
-void run_staged(const Quantize& problem, const Resources& resources) {
-  // Each thread takes up to 128 bytes, to spread the work of a scale, unless that would leave multiprocessors idle.
-  const auto pieces = static_cast<int>(problem.columns.block / thread_share);
-  const int group_bytes = pieces * thread_share * problem.value_size();
-  const bool large =
-      problem.scale_count() * group_bytes >= int64_t{resources.device.multiprocessors} * 4 * 128 * block_threads;
-  const int team = std::clamp(large ? ceil_div(group_bytes, 128) : pieces, 2, block_threads);
-  const auto team_shift = static_cast<int>(std::bit_width(static_cast<unsigned>(team - 1)));
-  const int teams = block_threads >> team_shift;
-  with_value_size(problem, [&]<int Size>() {
-    launch(QuantizeStaged<Size>{problem.values.origin,
-                                problem.value_format,
-                                {problem, Pass::single},
-                                pieces,
-                                team_shift,
-                                stretches_of(problem, problem.columns.block)},
-           ceil_div(problem.scale_count(), teams), scratch_bytes + teams * group_bytes, resources);
-  });
-}
-
 // A team reads a large block twice, so it must stay in L2, and there must be enough of them to fill the device.
 bool rows_take_one_pass(const Scaled& problem, const DeviceInfo& device) {
   const int64_t most = problem.scale_count() >= device.multiprocessors ? 128 * 1024 : 16 * 1024;
@@ -427,12 +237,6 @@ void run_transposed(const Quantize& whole, const Resources& resources) {
 }
 
 }  // namespace
-
-const Kernel<Quantize> quantize_groups{
-    .name = "groups", .device = DeviceKind::gpu, .supports = groups_supports, .run = run_groups};
-
-const Kernel<Quantize> quantize_staged{
-    .name = "staged", .device = DeviceKind::gpu, .supports = staged_supports, .run = run_staged};
 
 const Kernel<Quantize> quantize_transposed{.name = "transposed",
                                            .device = DeviceKind::gpu,

@@ -75,7 +75,7 @@ def test_overflow_and_nan(backend):
 )
 def test_aligned_calls_take_the_tuned_kernels(backend, dtype, target):
     transposed = check_permute(backend, source(backend, (2, 246, 243), dtype, pad=13), (0, 2, 1), target, pad=10)
-    rows = check_permute(backend, source(backend, (5, 3, 7, 80), dtype), (2, 0, 1, 3), target)
+    rows = check_permute(backend, source(backend, (5, 3, 7, 144), dtype), (2, 0, 1, 3), target)
     if backend.name != "cpu":
         assert (transposed, rows) == (["transposed", "boxes"], ["rows", "boxes"])
 
@@ -132,9 +132,20 @@ def test_any_layout(backend, layout, types):
     check_permute(backend, x, dims, types[1], **out_placement)
 
 
-@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int16, torch.uint8, torch.float8_e8m0fnu], ids=str)
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int16, torch.bool, torch.float8_e8m0fnu], ids=str)
 def test_other_dtypes_move_unchanged(backend, dtype):
     check_permute(backend, source(backend, (9, 40, 6), dtype), (2, 0, 1), dtype)
+
+
+@pytest.mark.parametrize("shape", [(3, 130, 70), (2, 128, 64), (40, 50, 3)], ids=str)
+def test_negative_strides(emulator, shape):
+    """PyTorch has none, so NumPy's arrays go straight to the library."""
+    whole = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    for steps in itertools.product([1, -1], repeat=4):
+        x = whole[:: steps[0], :: steps[1], :: steps[2]]
+        out = np.zeros(x.transpose(0, 2, 1).shape, np.float32)[:, :: steps[3]]
+        emulator.run_permute(x, (0, 2, 1), out, None)
+        np.testing.assert_array_equal(out, x.transpose(0, 2, 1))
 
 
 def test_results_are_new_and_contiguous(backend):

@@ -168,6 +168,16 @@ def test_extreme_blocks_stay_apart(backend, format, scale_dtype):
     assert result.isnan().sum() == 64
 
 
+@pytest.mark.parametrize("scale_dtype", [F32, E8M0, E4M3], ids=str)
+@pytest.mark.parametrize("outer", [0.0, 1e-3])
+def test_zeros_stay_zeros_under_any_tensor_scale(backend, outer, scale_dtype):
+    tensor_scale = torch.tensor(outer, device=backend.device)
+    x = torch.zeros(2, 128, device=backend.device)
+    codes, scales = tegula.quantize(x, scale_dtype=scale_dtype, tensor_scale=tensor_scale)
+    assert not bits(codes).any()
+    assert not tegula.dequantize(codes, scales, tensor_scale=tensor_scale).any()
+
+
 @pytest.mark.parametrize("format", FORMATS, ids=str)
 def test_every_code_and_value_under_a_given_scale(backend, format):
     x = torch.arange(2**16).to(torch.int16).view(BF16)

@@ -25,7 +25,7 @@ TEGULA_HOST_DEVICE int32_t larger_magnitude(int32_t largest, float value) {
 /// least 2^-126. It is NaN if the block holds a NaN or an infinity.
 TEGULA_HOST_DEVICE float wanted_scale(int32_t largest_bits, float code_max, float tensor_scale = 1) {
   float wanted = std::bit_cast<float>(largest_bits) / code_max;
-  if (tensor_scale != 1) wanted /= tensor_scale;
+  if (tensor_scale != 1 && wanted != 0) wanted /= tensor_scale;  // A tensor of zeros may well have a scale of 0.
   return magnitude_bits(wanted) >= 0x7f800000 ? plain_nan : wanted < 0x1p-126F ? 0x1p-126F : wanted;
 }
 
@@ -40,7 +40,10 @@ TEGULA_HOST_DEVICE Scale round_scale(float wanted) {
 /// does unless the remainder underflows; the product alone would break ties between two codes differently.
 class Unscale {
  public:
-  TEGULA_HOST_DEVICE explicit Unscale(float scale) : scale_(scale), reciprocal_(1 / scale) {}
+  TEGULA_HOST_DEVICE explicit Unscale(float scale) : scale_(scale), reciprocal_(1 / scale) {
+    // So that 0 stays 0, however small the scale.
+    if (reciprocal_ > 0x1p127F) reciprocal_ = 0x1p127F;
+  }
 
   TEGULA_HOST_DEVICE float operator()(float value) const {
     const float guess = value * reciprocal_;
