@@ -53,7 +53,7 @@ $(VENV)/pip.stamp:
 
 # The package is installed in place, without its library: a link leads to the one in build/.
 $(VENV)/run.stamp: pyproject.toml $(VENV)/pip.stamp
-	pip install --group run --editable . -C wheel.cmake=false -C editable.mode=inplace
+	pip install --group run --editable . -C wheel.cmake=false
 	touch $@
 
 $(VENV)/%.stamp: pyproject.toml $(VENV)/pip.stamp
