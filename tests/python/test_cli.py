@@ -1,9 +1,10 @@
-"""The `tegula` command."""
+"""The `tegula` command, and the README's example."""
 
 import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,17 @@ import torch
 import tegula
 from tegula import _demo, bench
 from tegula._cli import main
+
+
+def test_the_readmes_example_runs():
+    readme = Path(__file__).parents[2] / "README.md"
+    if not readme.exists():
+        pytest.skip("needs the checkout")
+    example = re.search(r"```python\n(.*?)```", readme.read_text(), re.DOTALL)[1]
+    check = "import flash_mla; print(*out.shape, *y.shape, bool(out.isfinite().all() & y.isfinite().all()))"
+    assert (
+        subprocess.check_output([sys.executable, "-c", example + check], text=True) == "2 1 16 512 1 1024 24 64 True\n"
+    )
 
 
 def test_info_names_the_build_and_every_kernel(tmp_path):
