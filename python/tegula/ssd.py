@@ -62,18 +62,14 @@ def ssd_scan(
         out: Where to write the output. It must not overlap an input.
         kernel: Forces a kernel of `tegula.kernels()`.
     """
-
-    def compute() -> Tensor:
-        result = torch.empty_like(x, memory_format=torch.contiguous_format) if out is None else out
-        dt_min, dt_max = dt_limit
-        _library.native.run_ssd_scan(
-            x, dt, A, B, C, result, D, z, dt_bias, dt_softplus, dt_min, dt_max, cu_seqlens, seq_idx,
-            initial_states, initial_slots, final_states, final_slots, save_positions, saved_states, saved_slots,
-            pad_slot, kernel,
-        )  # fmt: skip
-        return result
-
-    return forward_only("ssd_scan", compute, x, dt, A, B, C, D, z, dt_bias, initial_states)
+    result = torch.empty_like(x, memory_format=torch.contiguous_format) if out is None else out
+    dt_min, dt_max = dt_limit
+    _library.native.run_ssd_scan(
+        x, dt, A, B, C, result, D, z, dt_bias, dt_softplus, dt_min, dt_max, cu_seqlens, seq_idx,
+        initial_states, initial_slots, final_states, final_slots, save_positions, saved_states, saved_slots,
+        pad_slot, kernel,
+    )  # fmt: skip
+    return forward_only("ssd_scan", lambda: result, x, dt, A, B, C, D, z, dt_bias, initial_states)
 
 
 def ssd_step(
@@ -115,14 +111,10 @@ def ssd_step(
         out: Where to write the output. It must not overlap an input.
         kernel: Forces a kernel of `tegula.kernels()`.
     """
-
-    def compute() -> Tensor:
-        result = torch.empty_like(x, memory_format=torch.contiguous_format) if out is None else out
-        dt_min, dt_max = dt_limit
-        _library.native.run_ssd_step(
-            state, x, dt, A, B, C, result, D, z, dt_bias, dt_softplus, dt_min, dt_max, slots, write_slots, pad_slot,
-            kernel,
-        )  # fmt: skip
-        return result
-
-    return forward_only("ssd_step", compute, state, x, dt, A, B, C, D, z, dt_bias)
+    result = torch.empty_like(x, memory_format=torch.contiguous_format) if out is None else out
+    dt_min, dt_max = dt_limit
+    _library.native.run_ssd_step(
+        state, x, dt, A, B, C, result, D, z, dt_bias, dt_softplus, dt_min, dt_max, slots, write_slots, pad_slot,
+        kernel,
+    )  # fmt: skip
+    return forward_only("ssd_step", lambda: result, state, x, dt, A, B, C, D, z, dt_bias)

@@ -40,7 +40,8 @@ void run_ssd_scan(AnyView x, AnyView dt, AnyView A, AnyView B, AnyView C, AnyVie
       .saved = pool(call, "saved_states", saved_states, "saved_slots", saved_slots),
       .pad_slot = pad_slot,
   };
-  ssd_scan(scan, call.context(scan.x.device, ssd_scan_workspace(scan, call.kernel())));
+  ssd_scan(scan, call.context(scan.x.device),
+           [&](size_t bytes) { return call.context(scan.x.device, bytes).workspace; });
 }
 
 void run_ssd_step(AnyView state, AnyView x, AnyView dt, AnyView A, AnyView B, AnyView C, AnyView out, AnyView D,

@@ -349,6 +349,13 @@ void ssd_scan(const SsdScan& scan, const Context& context) {
   if (!has_no_channels(problem)) scan_kernels.run(problem, scan.x.device, context);
 }
 
+void ssd_scan(const SsdScan& scan, Context context, const std::function<std::span<std::byte>(size_t)>& allocate) {
+  const Problem problem = ScanChecks(scan).problem();
+  if (has_no_channels(problem)) return;
+  context.workspace = allocate(scan_kernels.workspace(problem, scan.x.device, context.kernel));
+  scan_kernels.run(problem, scan.x.device, context);
+}
+
 void ssd_step(const SsdStep& step, const Context& context) {
   const StepProblem problem = StepChecks(step).problem();
   if (!has_no_channels(problem)) step_kernels.run(problem, step.state.device, context);

@@ -49,25 +49,23 @@ def mamba_chunk_scan_combined(
     if return_varlen_states and (cu_seqlens is None or len(x) != 1):
         raise ValueError("mamba_chunk_scan_combined: return_varlen_states needs cu_seqlens and a batch of 1")
 
-    def compute() -> Tensor | tuple[Tensor, ...]:
-        batch, _, heads, head_dim = x.shape
-        out = torch.empty_like(x, memory_format=torch.contiguous_format)
-        results = [out]
-        final = varlen = last_tokens = None
-        if return_final_states:
-            final = x.new_empty(batch, heads, head_dim, B.shape[-1], dtype=torch.float32)
-            results.append(final)
-        if return_varlen_states and cu_seqlens is not None:
-            last_tokens = torch.where(cu_seqlens.diff() > 0, cu_seqlens[1:] - 1, -1)
-            varlen = x.new_zeros(len(last_tokens), heads, head_dim, B.shape[-1], dtype=state_dtype or C.dtype)
-            results.append(varlen)
-        # Going through `tegula.ssd_scan` would add a fifth to the host time.
-        dtype = x.dtype
-        _library.native.run_ssd_scan(
-            _as_rows(x, dtype), dt, A, _as_rows(B, dtype), _as_rows(C, dtype), out, D,
-            None if z is None else _as_rows(z, dtype), dt_bias, dt_softplus, *dt_limit, None, seq_idx,
-            initial_states, None, final, None, last_tokens, varlen, None, -1, None,
-        )  # fmt: skip
-        return tuple(results) if len(results) > 1 else out
-
-    return forward_only("ssd_scan", compute, x, dt, A, B, C, D, z, dt_bias, initial_states)
+    batch, _, heads, head_dim = x.shape
+    out = torch.empty_like(x, memory_format=torch.contiguous_format)
+    results = [out]
+    final = varlen = last_tokens = None
+    if return_final_states:
+        final = x.new_empty(batch, heads, head_dim, B.shape[-1], dtype=torch.float32)
+        results.append(final)
+    if return_varlen_states and cu_seqlens is not None:
+        last_tokens = torch.where(cu_seqlens.diff() > 0, cu_seqlens[1:] - 1, -1)
+        varlen = x.new_zeros(len(last_tokens), heads, head_dim, B.shape[-1], dtype=state_dtype or C.dtype)
+        results.append(varlen)
+    # Going through `tegula.ssd_scan` would add to the host time.
+    dtype = x.dtype
+    _library.native.run_ssd_scan(
+        _as_rows(x, dtype), dt, A, _as_rows(B, dtype), _as_rows(C, dtype), out, D,
+        None if z is None else _as_rows(z, dtype), dt_bias, dt_softplus, *dt_limit, None, seq_idx,
+        initial_states, None, final, None, last_tokens, varlen, None, -1, None,
+    )  # fmt: skip
+    result = tuple(results) if len(results) > 1 else out
+    return forward_only("ssd_scan", lambda: result, x, dt, A, B, C, D, z, dt_bias, initial_states)
