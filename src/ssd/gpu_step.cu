@@ -63,7 +63,7 @@ class Step {
 
   Step(const StepProblem& problem, const DeviceInfo& device)
       : p_(problem), heads_(p_.heads), group_heads_(p_.heads / p_.groups) {
-    // Smaller shares pay more for the work around the state. Larger ones were slower too, and end less evenly.
+    // Smaller shares pay more for the work around the state. Larger ones end less evenly.
     constexpr int share_bytes = 8192;
     const int channel_bytes = ceil_div(p_.state, width) * sizeof(Raw);
     const unsigned fitting = std::bit_floor<unsigned>(share_bytes / channel_bytes);
