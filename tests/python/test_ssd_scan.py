@@ -235,6 +235,24 @@ def test_softplus_far_from_zero(backend, bias, dtype):
     check(backend, case | {"dt_bias": torch.full_like(case["A"], bias), "D": None})
 
 
+@pytest.mark.parametrize(
+    "scales",
+    [
+        {"x": 1e-2, "dt": 1e-5, "B": 30, "C": 30},
+        {"x": 1e3, "dt": 1, "B": 1e3, "C": 1e-4},
+        {"x": 1e-3, "dt": 1, "B": 300, "C": 300},
+        {"x": 1e3, "dt": 1e-3, "B": 1e-3, "C": 1e-3},
+    ],
+    ids=["weighted x vanishes", "state overflows", "mask overflows", "mask vanishes"],
+)
+def test_intermediates_outside_the_range_of_float16(backend, scales):
+    """Inputs and output fit float16, but a product of two of them does not."""
+    case = scan_inputs(backend, 1, 300, 2, 64, 128, 1, torch.float16)
+    case |= {name: case[name] * scales[name] for name in ("x", "B", "C")}
+    case |= {"dt": case["dt"].float().abs() * scales["dt"], "D": None, "dt_bias": None, "dt_softplus": False}
+    check(backend, case | {"final_states": poisoned_states(case, 1)})
+
+
 def test_a_gate_far_from_zero(backend):
     case = scan_inputs(backend, length=70, gate=True)
     check(backend, case | {"z": 200 * case["z"]})

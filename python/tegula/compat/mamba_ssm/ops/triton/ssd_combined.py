@@ -10,14 +10,6 @@ from torch import Tensor
 
 from tegula import _library
 from tegula._autograd import forward_only
-from tegula.layout import convert
-
-
-def _as_rows(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """In `dtype`, and on a GPU with a contiguous last axis: a copy costs less than missing the tuned kernel."""
-    if tensor.dtype is not dtype or (tensor.stride()[-1] != 1 and tensor.is_cuda and dtype.itemsize == 2):
-        return convert(tensor, dtype)
-    return tensor
 
 
 def mamba_chunk_scan_combined(
@@ -50,21 +42,23 @@ def mamba_chunk_scan_combined(
         raise ValueError("mamba_chunk_scan_combined: return_varlen_states needs cu_seqlens and a batch of 1")
 
     batch, _, heads, head_dim = x.shape
+    state_shape = (heads, head_dim, B.shape[-1])
     out = torch.empty_like(x, memory_format=torch.contiguous_format)
     results = [out]
     final = varlen = last_tokens = None
     if return_final_states:
-        final = x.new_empty(batch, heads, head_dim, B.shape[-1], dtype=torch.float32)
+        final = x.new_empty((batch, *state_shape), dtype=torch.float32)
         results.append(final)
     if return_varlen_states and cu_seqlens is not None:
         last_tokens = torch.where(cu_seqlens.diff() > 0, cu_seqlens[1:] - 1, -1)
-        varlen = x.new_zeros(len(last_tokens), heads, head_dim, B.shape[-1], dtype=state_dtype or C.dtype)
+        varlen = x.new_zeros((len(last_tokens), *state_shape), dtype=state_dtype or C.dtype)
         results.append(varlen)
-    # Going through `tegula.ssd_scan` would add to the host time.
     dtype = x.dtype
+    if B.dtype is not dtype or C.dtype is not dtype or (z is not None and z.dtype is not dtype):
+        B, C, z = B.to(dtype), C.to(dtype), None if z is None else z.to(dtype)
+    # Going through `tegula.ssd_scan` would add to the host time.
     _library.native.run_ssd_scan(
-        _as_rows(x, dtype), dt, A, _as_rows(B, dtype), _as_rows(C, dtype), out, D,
-        None if z is None else _as_rows(z, dtype), dt_bias, dt_softplus, *dt_limit, None, seq_idx,
+        x, dt, A, B, C, out, D, z, dt_bias, dt_softplus, *dt_limit, None, seq_idx,
         initial_states, None, final, None, last_tokens, varlen, None, -1, None,
     )  # fmt: skip
     result = tuple(results) if len(results) > 1 else out
