@@ -31,8 +31,8 @@ void run_convert(AnyView x, AnyView out, KernelName kernel) {
 using Length = ffi::Optional<int64_t>;
 
 /// The block's sizes are None if the tensor has one scale. `packing` is the number of a `Packing`.
-Quantized quantized(const Call& call, AnyView codes, AnyView scales, Length block_rows, Length block_columns,
-                    int packing, AnyView tensor_scale) {
+Quantized quantized(const Call& call, AnyView codes, AnyView scales, const Length& block_rows,
+                    const Length& block_columns, int packing, AnyView tensor_scale) {
   Quantized result{.codes = call.tensor("codes", codes),
                    .scales = call.tensor("scales", scales),
                    .packing = static_cast<Packing>(packing),

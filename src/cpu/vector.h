@@ -67,7 +67,8 @@ template <class V, int Side>
       mixed[row] = interleave<0>(lines[row / 2], lines[(row + Side) / 2]);
       mixed[row + 1] = interleave<1>(lines[row / 2], lines[(row + Side) / 2]);
     }
-    std::copy_n(mixed, Side, lines);
+#pragma GCC unroll 16
+    for (int row = 0; row < Side; ++row) lines[row] = mixed[row];
   }
 }
 

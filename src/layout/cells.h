@@ -157,7 +157,7 @@ class Cells {
     const auto column = static_cast<uint32_t>(index * Length);
     return {.values = cell.values + static_cast<uint32_t>(row) * value_row_ + column * value_column_,
             .codes = cell.codes + static_cast<uint32_t>(row) * code_row_ + code_offset(code_format_, column),
-            .count = row < cell.rows ? std::max(0, std::min(cell.columns - index * Length, int{Length})) : 0};
+            .count = row < cell.rows ? std::max(0, std::min(cell.columns - index * Length, Length)) : 0};
   }
 
   [[nodiscard]] TEGULA_DEVICE int64_t value_step() const { return value_column_; }

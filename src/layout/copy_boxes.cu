@@ -62,7 +62,9 @@ TEGULA_DEVICE void load_box(const Boxes& boxes, const Box& box, tile::Extent ext
   // A chunk may stick out at either end of the tensor.
   for_each_chunk(boxes, box, [&](tile::Shared place, const std::byte* source) {
     if (source >= extent.begin) {
-      return tile::copy_async<chunk>(place, source, static_cast<int>(std::min<ptrdiff_t>(extent.end - source, +chunk)));
+      tile::copy_async<chunk>(place, source,
+                              source + chunk <= extent.end ? chunk : static_cast<int>(extent.end - source));
+      return;
     }
     tile::store_shared(place, tile::join_elements<1, chunk>([&](int i) {
                          const bool inside = source + i >= extent.begin && source + i < extent.end;

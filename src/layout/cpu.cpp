@@ -57,9 +57,12 @@ void run_copy(const Copy& copy, const Resources& /*resources*/) {
       from.corner += position * axis.from;
       to.corner += position * axis.to;
     }
-    if (copy.from == copy.to) return buffer.copy(to, from, copy.from_size);
-    buffer.read(from, copy.from);
-    buffer.write(to, copy.to);
+    if (copy.from == copy.to) {
+      buffer.copy(to, from, copy.from_size);
+    } else {
+      buffer.read(from, copy.from);
+      buffer.write(to, copy.to);
+    }
   });
 }
 

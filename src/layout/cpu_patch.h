@@ -51,8 +51,10 @@ void copy_crosswise(Patch to, Patch from) {
   for (int column = 0; column < columns; column += side) {
     for (int row = 0; row < rows; row += side) {
       Line lines[side];
+#pragma GCC unroll 16
       for (int i = 0; i < side; ++i) std::memcpy(&lines[i], from.at(row, column + i), sizeof(Line));
       cpu::transpose_square(lines);
+#pragma GCC unroll 16
       for (int i = 0; i < side; ++i) std::memcpy(to.at(row + i, column), &lines[i], sizeof(Line));
     }
   }
@@ -78,9 +80,11 @@ class Buffer {
  public:
   /// Copies through the buffer: a long stride on either side then touches each cache line once.
   void copy(Patch to, Patch from, int size) {
-    if (to.column_stride == size && from.column_stride == size) return copy_patch(to, from, size);
-    copy_patch(dense(from, size), from, size);
-    copy_patch(to, dense(from, size), size);
+    if (to.column_stride != size || from.column_stride != size) {
+      copy_patch(dense(from, size), from, size);
+      from = dense(from, size);
+    }
+    copy_patch(to, from, size);
   }
 
   void read(Patch from, Format format) {

@@ -180,7 +180,9 @@ void run_groups(const Dequantize& problem, const Resources& resources) {
 }
 
 // It takes two lanes to fill a sector.
-Cells cells_of(const Scaled& problem) { return {problem, 512, 16 / problem.value_size(), 2}; }
+Cells cells_of(const Scaled& problem) {
+  return {problem, 512, problem.value_size() == 2 ? DequantizeRows<2>::length : DequantizeRows<4>::length, 2};
+}
 
 bool rows_supports(const Dequantize& problem, const DeviceInfo& /*device*/) { return cells_of(problem).is_countable(); }
 

@@ -15,7 +15,7 @@ using Floats = std::array<float, size_t{Count}>;
 /// The first `Count` values of a packet, whose format has `Width` bits.
 template <int Width, int Count, class Codes>
 TEGULA_DEVICE Floats<Count> decode(Format format, const Codes& packet) {
-  return with_format<Width>(format, [&](auto type) {
+  return with_format<Width>(format, [&]<class T>(T /*type*/) {
     Floats<Count> values;
     TEGULA_UNROLL
     for (int i = 0; i < Count; i += 2) {
@@ -23,7 +23,7 @@ TEGULA_DEVICE Floats<Count> decode(Format format, const Codes& packet) {
       if constexpr (Width == 32) {
         pair = {std::bit_cast<float>(packet[i]), std::bit_cast<float>(packet[i + 1])};
       } else {
-        pair = unpack<decltype(type)>(packet[i * Width / 32] >> (i * Width % 32));
+        pair = unpack<T>(packet[i * Width / 32] >> (i * Width % 32));
       }
       values[i] = pair.first;
       values[i + 1] = pair.second;
@@ -34,12 +34,12 @@ TEGULA_DEVICE Floats<Count> decode(Format format, const Codes& packet) {
 
 template <int Width, int Count>
 TEGULA_DEVICE Packet<Width * Count / 8> encode(Format format, const Floats<Count>& values) {
-  return with_format<Width>(format, [&](auto type) {
+  return with_format<Width>(format, [&]<class T>(T /*type*/) {
     if constexpr (Width == 32) {
       return tile::join_elements<4, Count>([&](int i) { return std::bit_cast<uint32_t>(with_plain_nan(values[i])); });
     } else {
       return tile::join_elements<Width / 4, Count / 2>(
-          [&](int i) { return pack<decltype(type)>(values[2 * i], values[2 * i + 1]); });
+          [&](int i) { return pack<T>(values[2 * i], values[2 * i + 1]); });
     }
   });
 }

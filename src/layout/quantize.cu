@@ -154,7 +154,7 @@ void run_passes(const Quantize& problem, bool single, const Resources& resources
   if (problem.given_scales || single) return launch_pass(problem, problem.given_scales ? Pass::apply : Pass::single);
 
   // The same problem, with a dense array of largest magnitudes in place of the scales.
-  Scaled measuring = problem;
+  Quantize measuring = problem;
   measuring.scales.data = resources.workspace;
   ChooseScales choose{reinterpret_cast<const int32_t*>(resources.workspace), problem.scales};
   const auto redirect = [&](Scaled::Axis& axis) {
@@ -196,8 +196,10 @@ bool rows_supports(const Quantize& problem, const DeviceInfo& /*device*/) {
 
 void run_rows(const Quantize& whole, const Resources& resources) {
   run_passes(whole, rows_take_one_pass(whole, resources.device), resources, [&](const Scaled& problem, Pass pass) {
-    if (pass == Pass::apply && !whole.given_scales && Groups::suit(problem))
-      return launch_groups(problem, pass, resources);
+    if (pass == Pass::apply && !whole.given_scales && Groups::suit(problem)) {
+      launch_groups(problem, pass, resources);
+      return;
+    }
     const Cells cells = cells_of(problem, pass);
     with_value_size(problem, [&]<int Size>() {
       launch(QuantizeRows<Size>{problem.values, problem.value_format, {problem, pass}, cells}, cells.blocks(),

@@ -111,7 +111,10 @@ def test_recipes(backend, recipe, transpose, shape, offset):
     if transpose or offset:
         assert ran == 2 * (["transposed", "rows"] if transpose else ["rows"],)
     else:
-        assert (ran[0][0], ran[1][0]) == ({"row": "staged", "tensor": "staged", (128, 128): "rows"}.get(block, "groups"), "groups")
+        assert (ran[0][0], ran[1][0]) == (
+            {"row": "staged", "tensor": "staged", (128, 128): "rows"}.get(block, "groups"),
+            "groups",
+        )
 
 
 @settings(max_examples=100)
@@ -141,7 +144,14 @@ def test_any_layout(backend, batch, rows, columns, block, types, outer, flags, o
 
 @pytest.mark.parametrize(
     ("shape", "block"),
-    [((5, 9001), "row"), ((67, 4112), "row"), ((2, 20_000), "row"), ((40_003,), "row"), ((1000,), (1, 128)), ((300, 260), (256, 256))],
+    [
+        ((5, 9001), "row"),
+        ((67, 4112), "row"),
+        ((2, 20_000), "row"),
+        ((40_003,), "row"),
+        ((1000,), (1, 128)),
+        ((300, 260), (256, 256)),
+    ],
     ids=str,
 )
 def test_long_rows_and_large_blocks(backend, shape, block):

@@ -197,7 +197,7 @@ TEGULA_HOST_DEVICE uint32_t widen(uint32_t codes) {
 #if TEGULA_FP8_INSTRUCTIONS
   using Pair = std::conditional_t<std::same_as<H, f16>, __half2, __nv_bfloat162>;
   const auto as_pair = [](uint32_t word) { return reinterpret_cast<const Pair&>(word); };
-  const auto as_word = [](Pair pair) { return reinterpret_cast<const uint32_t&>(pair); };
+  const auto as_word = [](const Pair& pair) { return reinterpret_cast<const uint32_t&>(pair); };
   constexpr int mantissa_bits = std::same_as<H, f16> ? 10 : 7;
   constexpr uint32_t bias = std::same_as<H, f16> ? 15 : 127;
   constexpr uint32_t both = 0x10001;
