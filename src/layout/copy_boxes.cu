@@ -61,9 +61,8 @@ TEGULA_DEVICE void load_box(const Boxes& boxes, const Box& box, tile::Extent ext
 
   // A chunk may stick out at either end of the tensor.
   for_each_chunk(boxes, box, [&](tile::Shared place, const std::byte* source) {
-    if (source >= extent.begin) {
-      tile::copy_async<chunk>(place, source,
-                              source + chunk <= extent.end ? chunk : static_cast<int>(extent.end - source));
+    if (source >= extent.begin && source + chunk <= extent.end) {
+      tile::copy_async<chunk>(place, source);
       return;
     }
     tile::store_shared(place, tile::join_elements<1, chunk>([&](int i) {
