@@ -58,7 +58,7 @@ void mla_decode(const MlaDecode& decode, const Context& context = {});
 
 /// Finds the requests that begin with the same pages. One schedule serves every layer of a step.
 struct MlaSchedule {
-  static constexpr int columns = 5;
+  static constexpr int columns = 6;
 
   Tensor lengths;  ///< As in `MlaDecode`, as are `page_table` and `page_starts`.
   Tensor page_table;

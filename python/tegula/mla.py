@@ -10,7 +10,7 @@ from torch import Tensor
 from tegula import _library
 from tegula._autograd import forward_only
 
-_SCHEDULE_COLUMNS = 5
+_SCHEDULE_COLUMNS = 6
 
 
 def mla_decode(

@@ -27,7 +27,7 @@ struct DecodeRow {
 
   /// The request that a token belongs to. Padding belongs to one without keys.
   [[nodiscard]] TEGULA_DEVICE Request request_of(int token) const {
-    if (!problem.query_starts) return problem.request(token / problem.queries);
+    if (!problem.ragged()) return problem.request(token / problem.queries);
     const QueryRange owned = problem.owned_queries();
     if (token < owned.begin || token >= owned.end) return {};
     int low = 0;

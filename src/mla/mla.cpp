@@ -36,7 +36,11 @@ const Operation<Problem> scheduling("mla_schedule", {
                                                     });
 
 Argument indices(const Checker& check, std::string_view argument, const Tensor& tensor) {
-  return check(argument, tensor).dtype({DType::i32});
+  return check(argument, tensor).dtype({DType::i32}).contiguous_last_axis();
+}
+
+const int* data_of(const std::optional<Tensor>& tensor) {
+  return tensor ? static_cast<const int*>(tensor->data) : nullptr;
 }
 
 int narrow(std::string_view what, int64_t size) {
@@ -113,8 +117,9 @@ Pages read_table(const Checker& check, const Tensor& table, const std::optional<
   } else {
     indices(check, "page_table", table).shape({{"batch", batch}, {"max_pages"}});
   }
-  return {.table = view_with_batch<2>(table),
-          .starts = View<1>(starts),
+  return {.table = static_cast<const int*>(table.data),
+          .stride = starts ? 0 : table.strides[0],
+          .starts = data_of(starts),
           .entries = narrow("page_table's length", size_from_end(table, 0))};
 }
 
@@ -164,9 +169,9 @@ Problem read_problem(const MlaDecode& call) {
 
   Problem problem{};
   problem.batch = narrow("the batch size", call.lengths.shape[0]);
-  problem.lengths = View<1>(call.lengths);
+  problem.lengths = static_cast<const int*>(call.lengths.data);
   if (axes.ragged) indices(check, "query_starts", *call.query_starts).shape({{"batch + 1", problem.batch + 1}});
-  problem.query_starts = View<1>(call.query_starts);
+  problem.query_starts = data_of(call.query_starts);
   read_queries(call, check, axes, problem);
   read_cache(call, check, problem);
   problem.pages = read_pages(call, check, problem.batch);
@@ -183,7 +188,7 @@ Problem read_problem(const MlaSchedule& call) {
   }
   Problem problem{};
   problem.batch = narrow("the batch size", call.lengths.shape[0]);
-  problem.lengths = View<1>(call.lengths);
+  problem.lengths = static_cast<const int*>(call.lengths.data);
   problem.pages = read_table(check, call.page_table, call.page_starts, problem.batch);
   problem.pages.size = static_cast<int>(call.page_size);
   problem.pages.by_size = Divider(call.page_size);
@@ -194,10 +199,10 @@ Problem read_problem(const MlaSchedule& call) {
   return problem;
 }
 
-void check_starts(std::string_view argument, const View<1>& starts, int batch, int64_t limit) {
+void check_starts(std::string_view argument, const int* starts, int batch, int64_t limit) {
   int64_t previous = 0;
-  for (int index = 0; starts && index <= batch; ++index) {
-    const int64_t start = starts.load_integer(index);
+  for (int index = 0; starts != nullptr && index <= batch; ++index) {
+    const int64_t start = starts[index];
     if (start < previous || start > limit) {
       refuse(name, argument, "[", index, "] must be from ", previous, " to ", limit, ", found ", start);
     }
@@ -219,12 +224,12 @@ void check_contents(const Problem& problem) {
     if (request.broken) {
       const auto most = std::min<int64_t>(int64_t{pages.span(index).count} * pages.size, Problem::max_length);
       refuse(name, "lengths[", index, "] must be from 0 to ", most, ", which its pages hold, found ",
-             problem.lengths.load_integer(index));
+             problem.lengths[index]);
     }
     for (int64_t key = 0, entry = request.first_entry; key < request.length; key += pages.size, ++entry) {
       if (pages.page(index, static_cast<int>(entry)) != no_page) continue;
       refuse(name, "page_table must hold pages from 0 to ", pages.count - 1, ", found ",
-             pages.table.load_integer(index, entry), " for request ", index);
+             pages.table[index * pages.stride + entry], " for request ", index);
     }
   }
 }

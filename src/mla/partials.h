@@ -14,10 +14,12 @@ struct Partials {
   /// The largest magnitude among a slot's stored values.
   static constexpr float peak = 1024;
 
+  /// Between the slots of a chain.
+  static constexpr int max_step = 1 << 17;
+
   struct alignas(16) Header {
-    float score;      ///< log2 of the sum of the part's weights.
-    float scales[2];  ///< From stored values to normalized ones, for each half of the columns.
-    float unused;
+    Softmax softmax;
+    float scales[2];  ///< From stored values to weighted sums, for each half of the columns.
   };
 
   /// The parts that follow a home lie at even steps. The piece that ends a row's keys writes `last`.

@@ -46,7 +46,7 @@ struct Sort {
       before += precedes(problem.request(other), request) ? 1 : 0;
     }
     before = reduce_lanes(before, Sum{});
-    if (lane_index() == 0) entries_of(problem)[before] = {index, 0, 0, 0, 0};
+    if (lane_index() == 0) entries_of(problem)[before] = {index, 0, 0, 0, 0, 0};
   }
 };
 
@@ -77,7 +77,7 @@ struct Bundle {
     int members = 1;
     int tiles = entries[first].link;
     for (; entries[first + members - 1].link > 0; ++members) {
-      const int with_next = std::min(tiles, entries[first + members - 1].link);
+      const int with_next = smaller(tiles, entries[first + members - 1].link);
       const bool saves = int64_t{members} * with_next > int64_t{members - 1} * tiles;
       if (!saves || entries[first + members].link > 4 * with_next) break;
       tiles = with_next;
@@ -103,6 +103,27 @@ struct Bundle {
       do {
         position = make_bundle(position);
       } while (entries[position - 1].link > 0);
+    }
+    sync_block();
+    if (thread_index() < warp_size) list_bundles();
+  }
+
+  /// Moves each bundle from the entry of its first member to the front.
+  TEGULA_DEVICE void list_bundles() const {
+    Schedule::Entry* entries = entries_of(problem);
+    for (int first = 0, listed = 0; first < problem.batch; first += warp_size) {
+      const int position = first + lane_index();
+      const Schedule::Entry found = position < problem.batch ? entries[position] : Schedule::Entry{};
+      if (found.members > 0) entries[position].members = 0;
+      const int count = prefix_sum(found.members > 0 ? 1 : 0);
+      sync_warp();
+      if (found.members > 0) {
+        Schedule::Entry& bundle = entries[listed + count - 1];
+        bundle.members = found.members;
+        bundle.bundle_tiles = found.bundle_tiles;
+        bundle.bundle_start = position;
+      }
+      listed += shuffle(count, warp_size - 1);
     }
   }
 };

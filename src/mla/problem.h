@@ -2,9 +2,8 @@
 // only where they are in CPU memory and a CPU kernel runs, so the accessors here keep every read in bounds.
 #pragma once
 
-#include <algorithm>
-
 #include "tegula/math/divider.h"
+#include "tegula/math/integer.h"
 #include "tegula/math/softmax.h"
 
 #include "runtime/operation.h"
@@ -16,11 +15,12 @@ constexpr int no_page = -1;
 
 /// Where each request's tokens lie in the pool.
 struct Pages {
-  View<2> table = {};   ///< [request, entry]; with `starts`, the first stride is 0. Without it, request i has page i.
-  View<1> starts = {};  ///< Of each request's entries.
-  int entries = 1;      ///< In a row of `table`; 1 without a table.
-  int size = 1;         ///< Tokens in a page: at least 1.
-  int count = 0;        ///< Pages in the pool.
+  const int* table = nullptr;   ///< [request, entry]. Without it, request i has page i.
+  int64_t stride = 0;           ///< Between the table's rows; 0 with `starts`.
+  const int* starts = nullptr;  ///< Of each request's entries.
+  int entries = 1;              ///< In a row of `table`; 1 without a table.
+  int size = 1;                 ///< Tokens in a page: at least 1.
+  int count = 0;                ///< Pages in the pool.
   Divider by_size = {};
 
   /// The entries that belong to one request.
@@ -30,16 +30,16 @@ struct Pages {
   };
 
   [[nodiscard]] TEGULA_HOST_DEVICE Span span(int request) const {
-    if (!starts) return {0, entries};
-    const int first = *starts.at<int>(request);
-    const int end = *starts.at<int>(request + 1);
+    if (starts == nullptr) return {0, entries};
+    const int first = starts[request];
+    const int end = starts[request + 1];
     if (first < 0 || end < first || end > entries) return {0, 0};
     return {first, end - first};
   }
 
   /// The page in an entry of the request's span, or `no_page` if that is outside the pool.
   [[nodiscard]] TEGULA_HOST_DEVICE int page(int request, int entry) const {
-    const int page = table ? *table.at<int>(request, entry) : request;
+    const int page = table != nullptr ? table[request * stride + entry] : request;
     return page < 0 || page >= count ? no_page : page;
   }
 };
@@ -81,8 +81,8 @@ struct Problem {
   View<3> lse;   ///< Optional.
   View<3> mask;  ///< Optional: [request, query, new key], in bytes.
   View<1> sinks;
-  View<1> lengths;
-  View<1> query_starts;
+  const int* lengths;
+  const int* query_starts;  ///< Optional.
   Pages pages;
   void* schedule;  ///< Optional: an entry of `Schedule` for each request.
 
@@ -94,24 +94,24 @@ struct Problem {
 
   [[nodiscard]] TEGULA_HOST_DEVICE int group() const { return by_group.divisor(); }
 
+  [[nodiscard]] TEGULA_HOST_DEVICE bool ragged() const { return query_starts != nullptr; }
+
   /// Query tokens in the whole call.
-  [[nodiscard]] TEGULA_HOST_DEVICE int tokens() const { return query_starts ? queries : batch * queries; }
+  [[nodiscard]] TEGULA_HOST_DEVICE int tokens() const { return ragged() ? queries : batch * queries; }
 
   /// For ragged queries, and `index` up to `batch`.
-  [[nodiscard]] TEGULA_HOST_DEVICE int query_start(int index) const {
-    return std::clamp(*query_starts.at<int>(index), 0, queries);
-  }
+  [[nodiscard]] TEGULA_HOST_DEVICE int query_start(int index) const { return within(query_starts[index], 0, queries); }
 
   /// The part of the query axis that requests own. The rest is padding, which gets zeros and `empty_lse`.
   [[nodiscard]] TEGULA_HOST_DEVICE QueryRange owned_queries() const {
-    return query_starts ? QueryRange{query_start(0), query_start(batch)} : QueryRange{0, queries};
+    return ragged() ? QueryRange{query_start(0), query_start(batch)} : QueryRange{0, queries};
   }
 
   [[nodiscard]] TEGULA_HOST_DEVICE Request request(int index) const {
-    const int length = *lengths.at<int>(index);
+    const int length = lengths[index];
     const Pages::Span span = pages.span(index);
-    const int first = query_starts ? query_start(index) : 0;
-    const int count = query_starts ? std::max(query_start(index + 1) - first, 0) : queries;
+    const int first = ragged() ? query_start(index) : 0;
+    const int count = ragged() ? larger(query_start(index + 1) - first, 0) : queries;
     const bool broken = length < 0 || length > max_length || length > int64_t{span.count} * pages.size ||
                         (mask && count > mask_columns);
     return {index, first, count, span.first, broken ? 0 : length, broken};
@@ -124,12 +124,12 @@ struct Problem {
 
   /// Every query of the request sees all keys below this one.
   [[nodiscard]] TEGULA_HOST_DEVICE int unmasked_keys(const Request& request) const {
-    return std::max(request.length - (mask ? request.queries : causal ? request.queries - 1 : 0), 0);
+    return larger(request.length - (mask ? request.queries : causal ? request.queries - 1 : 0), 0);
   }
 
   /// A query, counted within its request, sees no key from this one on.
   [[nodiscard]] TEGULA_HOST_DEVICE int key_limit(const Request& request, int query) const {
-    return causal ? std::max(request.length - request.queries + query + 1, 0) : request.length;
+    return causal ? larger(request.length - request.queries + query + 1, 0) : request.length;
   }
 
   [[nodiscard]] TEGULA_HOST_DEVICE bool sees(const Request& request, int query, int key) const {
@@ -138,15 +138,15 @@ struct Problem {
     return !mask || new_key < 0 || *mask.at<uint8_t>(request.index, request.first_query + query, new_key) != 0;
   }
 
-  /// The factor that turns a row's weighted sum of values into `out`.
-  [[nodiscard]] TEGULA_HOST_DEVICE float normalizer(const Softmax& softmax, int head) const {
-    return softmax.normalizer(sinks ? *sinks.at<float>(head) * log2_e : -infinity);
+  /// A head's sink as a base-2 score.
+  [[nodiscard]] TEGULA_HOST_DEVICE float sink(int head) const {
+    return sinks ? *sinks.at<float>(head) * log2_e : -infinity;
   }
 
   /// Writes a row's lse, and returns its normalizer. `query` is on the query axis.
   TEGULA_HOST_DEVICE float finish_row(const Softmax& softmax, int request, int query, int head) const {
     if (lse) *lse.at<float>(request, query, head) = softmax.log_sum(empty_lse);
-    return normalizer(softmax, head);
+    return softmax.normalizer(sink(head));
   }
 };
 

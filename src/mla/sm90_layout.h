@@ -13,29 +13,30 @@ constexpr int score_group = 2;
 constexpr int loader_group = 3;
 constexpr int block_threads = 4 * warpgroup_size;
 
-/// Each of the loader's warps owns this many keys of a stage.
+/// Each of the loader's warps owns this many rows of a stage.
 constexpr int warp_keys = tile_keys / warpgroup_warps;
 
 /// A RoPE part is padded with zeros to this many columns.
 constexpr int rope_columns = 64;
 
-TEGULA_DEVICE int group_thread() { return thread_index() % warpgroup_size; }
+TEGULA_DEVICE int group_thread() { return thread_index() & (warpgroup_size - 1); }
 /// For a value that all lanes have: tells the compiler so, which lets it keep descriptors in uniform registers.
 TEGULA_DEVICE int uniform(int value) { return shuffle(value, 0); }
 
-/// Adding the lane keeps the assembler from dropping the shuffle, and with it the hint.
-template <class Tile>
-TEGULA_DEVICE Tile uniform_tile(Tile tile) {
-  return {Shared{shuffle(tile.base.address + lane_index(), 0)}};
-}
-
 TEGULA_DEVICE void sync_group(int group) { sync_threads(1 + group, warpgroup_size); }
 
-/// How a piece's row ends. The score group writes it, and the value groups read it.
+/// The step before.
+TEGULA_DEVICE Cursor before(Cursor step, int stages) {
+  return step.stage > 0 ? Cursor{step.stage - 1, step.parity} : Cursor{stages - 1, step.parity ^ 1};
+}
+
+/// Where a piece's row goes. The left value group works it out while it waits for the first weights.
 struct alignas(16) Ending {
   void* target;
-  float normalizer;
-  int slot;  ///< -1 for a finished row.
+  float* lse;  ///< Null if none is to be written.
+  int slot;    ///< -1 for a row that the piece finishes.
+  float sink;
+  Softmax softmax;  ///< The score group's to use. It leaves a finished row's normalizer in `base`.
 };
 
 /// Keys pass through two rings of stages. The left one holds the first half of the latent part, then the RoPE part.
@@ -43,103 +44,115 @@ struct alignas(16) Ending {
 constexpr int left = 0;
 constexpr int right = 1;
 
-/// These lie at the start of shared memory, in one place for every loop, so they are set up before one is chosen.
-struct Barriers {
-  static constexpr int max_stages = 4;
-  static constexpr int arrays = 7;
-  static constexpr int bytes = round_up(arrays * max_stages * Barrier::bytes + warpgroup_warps, 16);
+/// A narrow loop does without the last left stage.
+constexpr int right_stages = 2;
+constexpr int max_left_stages = 3;
+constexpr int open_pieces = 2;  ///< The most that the stages can hold steps of.
+
+TEGULA_HOST_DEVICE constexpr int left_stages(bool wide) { return wide ? max_left_stages : max_left_stages - 1; }
+
+/// A role's place in both rings, and in the ring of pieces.
+struct Position {
+  Cursor left;
+  Cursor right;
+  Cursor piece;
+
+  TEGULA_DEVICE void next_left(bool wide) { left.advance(left_stages(wide)); }
+  TEGULA_DEVICE void next_right() { right.advance(right_stages); }
+  TEGULA_DEVICE void next_piece() { piece.advance(open_pieces); }
+};
+
+/// The start of shared memory.
+struct Control {
+  static constexpr int arrays = 10;
+  static constexpr int votes_at = arrays * max_left_stages * Barrier::bytes;
+  static constexpr int scratch_at = round_up(votes_at + warpgroup_warps, 16);
+  static constexpr int pieces_at = scratch_at + share_scratch_bytes<warpgroup_size>;
+  static constexpr int endings_at = pieces_at + open_pieces * sizeof(Piece);
+  static constexpr int masks_at = endings_at + open_pieces * wide_rows * sizeof(Ending);
+  static constexpr int factors_at = masks_at + wide_rows * sizeof(uint64_t);
+  static constexpr int exchanges_at = factors_at + max_left_stages * wide_rows * sizeof(float);
+  static constexpr int exchange_bytes = warpgroup_warps * wide_rows / 2 * sizeof(float);
+  static constexpr int bytes = round_up(exchanges_at + (max_left_stages + 3) * exchange_bytes, 1024);
 
   TEGULA_DEVICE static StageBarriers array(int index) {
-    return {shared_memory() + index * max_stages * Barrier::bytes};
+    return {shared_memory() + index * max_left_stages * Barrier::bytes};
   }
 
-  /// Loader to score group: a stage has landed. The left barrier covers the gathered rows of both sides.
+  /// Loader to score group: a stage has landed. The left barrier also covers the queries, and all gathered rows.
   TEGULA_DEVICE static StageBarriers landed(int side) { return array(side); }
 
   /// Score group to a value group: a step's weights and factors are ready.
   TEGULA_DEVICE static StageBarriers weighed(int side) { return array(2 + side); }
 
-  /// Score group to both value groups: a piece's endings are ready.
-  TEGULA_DEVICE static StageBarriers ended() { return array(4); }
+  /// For each piece. Loader to all: its record is written. Left value group to the others: so are its endings. Score
+  /// group to both value groups: so are its normalizers.
+  TEGULA_DEVICE static StageBarriers opened() { return array(4); }
+  TEGULA_DEVICE static StageBarriers placed() { return array(5); }
+  TEGULA_DEVICE static StageBarriers ended() { return array(6); }
 
   /// Value groups to loader. Each warp arrives twice: in a pair, once in each block. A left stage holds the weights, so
   /// both groups release it.
-  TEGULA_DEVICE static StageBarriers released(int side) { return array(6 - side); }
+  TEGULA_DEVICE static StageBarriers released(int side) { return array(8 - side); }
 
-  /// A byte for each of the loader's warps.
-  TEGULA_DEVICE static Shared votes() { return array(arrays).base; }
+  /// Score group to loader: the grid before this one has finished.
+  TEGULA_DEVICE static Barrier inputs_ready() { return array(9)[{}]; }
 
   TEGULA_DEVICE static void init() {
     const int index = warp_index();
     if (index < arrays && elect_lane()) {
-      array(index).init(max_stages, warpgroup_warps * (index == 6 ? 4 : index == 5 ? 2 : 1));
+      array(index).init(max_left_stages, warpgroup_warps * (index == 8 ? 4 : index == 7 ? 2 : 1));
       fence_shared_for_async();
     }
   }
+
+  /// The loader's own: a byte for each warp, and room for `find_share`.
+  TEGULA_DEVICE static Shared votes() { return shared_memory() + votes_at; }
+  TEGULA_DEVICE static Shared scratch() { return shared_memory() + scratch_at; }
+
+  TEGULA_DEVICE static Shared piece(Cursor piece) { return shared_memory() + pieces_at + piece.stage * sizeof(Piece); }
+
+  /// A field of a row's ending, such as `offsetof(Ending, slot)`.
+  TEGULA_DEVICE static Shared ending(Cursor piece, int row, int field = 0) {
+    return shared_memory() + endings_at + (piece.stage * wide_rows + row) * sizeof(Ending) + field;
+  }
+
+  /// The keys of a step that each row sees.
+  TEGULA_DEVICE static SharedArray<uint64_t> masks() { return {shared_memory() + masks_at}; }
+
+  /// What each row's sums so far are multiplied by, before this step's are added.
+  TEGULA_DEVICE static SharedArray<float> factors(Cursor step) {
+    return {shared_memory() + factors_at + step.stage * wide_rows * sizeof(float)};
+  }
 };
 
-/// One main loop, for `Rows` query rows and a latent part of `Width` columns.
+/// The rest of shared memory, for a latent part of `Width` columns.
 ///
-/// A wide loop has its rows on the products' M axis, and the left side of its queries in registers. That gets there
-/// through a left stage, in a step of its own. A narrow loop has keys on M and rows on N, so its products cost in
-/// proportion to its rows.
-template <class Element, int Width, int Rows>
-struct Loop : Barriers {
+/// A wide loop holds the left side of its queries in registers. That gets there through a left stage, in a step of its
+/// own. A narrow loop keeps it in the last left stage, where each open piece has half of the rows.
+template <class Element, int Width>
+struct Stages : Control {
   using T = Element;
   static constexpr int half = Width / 2;
-  static constexpr int rows = Rows;
-  static constexpr bool wide = Rows == wide_rows;
-  static constexpr int right_stages = Width == 512 ? 2 : 3;
-  static constexpr int left_stages = right_stages + (wide ? 1 : 0);
-  static constexpr int open_pieces = right_stages;  ///< The most that the stages can hold steps of.
 
-  template <int Count>
-  using Left = SharedTile<T, Count, half + rope_columns>;
-  template <int Count>
-  using Right = SharedTile<T, Count, half>;
-  using Weights = SharedTile<T, tile_keys, Rows>;
-  using Scores = Accumulator<tile_keys, Rows, warpgroup_warps>;
-  /// A value group's sums come in slices, since no instruction may need more registers than a thread starts with.
-  static constexpr int slice_columns = wide ? 128 : half;
-  using Slice = Accumulator<wide ? Rows : slice_columns, wide ? slice_columns : Rows, warpgroup_warps>;
-  using PerQuery = std::conditional_t<wide, PerRow<Rows, warpgroup_warps>, PerColumn<Rows>>;
-  static constexpr int query_slots = sizeof(PerQuery) / sizeof(float);
+  using Left = SharedTile<T, tile_keys, half + rope_columns>;
+  using Right = SharedTile<T, tile_keys, half>;
+  static constexpr int right_at = Control::bytes + max_left_stages * Left::bytes;
+  static constexpr int shared_bytes = right_at + (right_stages + 1) * Right::bytes;
 
-  static constexpr int pieces_at = Barriers::bytes;
-  static constexpr int endings_at = pieces_at + open_pieces * sizeof(Piece);
-  static constexpr int masks_at = endings_at + open_pieces * Rows * sizeof(Ending);
-  static constexpr int factors_at = masks_at + Rows * sizeof(uint64_t);
-  static constexpr int exchanges_at = factors_at + left_stages * Rows * sizeof(float);
-  static constexpr int exchange_bytes = wide ? 0 : warpgroup_warps * Rows * sizeof(float);
-  static constexpr int left_at = round_up(exchanges_at + (left_stages + 3) * exchange_bytes, 1024);
-  static constexpr int right_at = left_at + left_stages * Left<tile_keys>::bytes;
-  static constexpr int queries_at = right_at + right_stages * Right<tile_keys>::bytes;
-  static constexpr int query_bytes = Right<Rows>::bytes + (wide ? 0 : Left<Rows>::bytes);
-  static constexpr int shared_bytes = queries_at + (wide ? 1 : open_pieces) * query_bytes;
-
-  /// A role's place in both rings, and in the ring of pieces.
-  struct Position {
-    Cursor left;
-    Cursor right;
-    Cursor piece;
-
-    TEGULA_DEVICE void next_left() { left.advance(left_stages); }
-    TEGULA_DEVICE void next_right() { right.advance(right_stages); }
-    TEGULA_DEVICE void next_piece() { piece.advance(open_pieces); }
-  };
-
-  TEGULA_DEVICE static Left<tile_keys> left_stage(Cursor step) {
-    return {shared_memory() + left_at + step.stage * Left<tile_keys>::bytes};
+  TEGULA_DEVICE static Left left_stage(Cursor step) {
+    return {shared_memory() + Control::bytes + step.stage * Left::bytes};
   }
-  TEGULA_DEVICE static Right<tile_keys> right_stage(Cursor step) {
-    return {shared_memory() + right_at + step.stage * Right<tile_keys>::bytes};
+  TEGULA_DEVICE static Right right_stage(Cursor step) {
+    return {shared_memory() + right_at + step.stage * Right::bytes};
   }
 
-  TEGULA_DEVICE static Right<Rows> right_queries(const Position& at) {
-    return {shared_memory() + queries_at + (wide ? 0 : at.piece.stage * query_bytes)};
+  TEGULA_DEVICE static Left left_queries(const Position& at, bool wide) {
+    return left_stage(wide ? at.left : Cursor{max_left_stages - 1});
   }
-  TEGULA_DEVICE static Left<Rows> left_queries(const Position& at) {
-    return {wide ? left_stage(at.left).base : right_queries(at).base + Right<Rows>::bytes};
+  TEGULA_DEVICE static Right right_queries() { return right_stage({right_stages}); }
+  TEGULA_DEVICE static int first_query_row(const Position& at, bool wide) {
+    return wide ? 0 : at.piece.stage * (wide_rows / open_pieces);
   }
 
   /// The two parts of a left side.
@@ -151,21 +164,35 @@ struct Loop : Barriers {
   TEGULA_DEVICE static auto rope(Tile tile) {
     return tile.template part<Tile::rows, rope_columns>(0, half);
   }
+};
+
+/// One main loop. A wide one has its rows on the products' M axis. A narrow one has keys on M and rows on N, so its
+/// products cost in proportion to its rows.
+template <class T, int Width, int Rows>
+struct Loop : Stages<T, Width> {
+  using Base = Stages<T, Width>;
+  static constexpr int rows = Rows;
+  static constexpr bool wide = Rows == wide_rows;
+
+  using Weights = SharedTile<T, tile_keys, Rows>;
+  using Scores = Accumulator<tile_keys, Rows, warpgroup_warps>;
+  using PerQuery = std::conditional_t<wide, PerRow<Rows, warpgroup_warps>, PerColumn<Rows>>;
+  static constexpr int query_slots = sizeof(PerQuery) / sizeof(float);
+
+  /// A value group's sums come in slices, since no instruction may need more registers than a thread starts with.
+  static constexpr int slice_columns = wide ? 128 : Base::half;
+  using Slice = Accumulator<wide ? Rows : slice_columns, wide ? slice_columns : Rows, warpgroup_warps>;
 
   /// The weights take the place of the keys' RoPE part, which only the scores need.
-  TEGULA_DEVICE static Weights weights(Cursor step) { return {rope(left_stage(step)).base}; }
+  TEGULA_DEVICE static Weights weights(Cursor step) { return {Base::rope(Base::left_stage(step)).base}; }
 
-  TEGULA_DEVICE static Shared piece(Cursor piece) { return shared_memory() + pieces_at + piece.stage * sizeof(Piece); }
-  TEGULA_DEVICE static SharedArray<Ending> endings(Cursor piece) {
-    return {shared_memory() + endings_at + piece.stage * Rows * sizeof(Ending)};
-  }
-
-  /// The keys of a step that each row sees.
-  TEGULA_DEVICE static SharedArray<uint64_t> masks() { return {shared_memory() + masks_at}; }
-
-  /// What each row's sums so far are multiplied by, before this step's are added.
-  TEGULA_DEVICE static SharedArray<float> factors(Cursor step) {
-    return {shared_memory() + factors_at + step.stage * Rows * sizeof(float)};
+  /// Of an element of the scores or sums.
+  TEGULA_DEVICE static auto query_of(Row row, Column column) {
+    if constexpr (wide) {
+      return row;
+    } else {
+      return column;
+    }
   }
 
   /// Calls `visit(query row, key or column, value)` for this lane's part of the scores or sums.
@@ -186,7 +213,7 @@ struct Loop : Barriers {
   TEGULA_DEVICE static void reduce(PerQuery& values, Combine combine, int group, int exchange) {
     reduce_copies(values, combine);
     if constexpr (!wide) {
-      const SharedArray<float> found{shared_memory() + exchanges_at + exchange * exchange_bytes};
+      const SharedArray<float> found{shared_memory() + Control::exchanges_at + exchange * Control::exchange_bytes};
       if (holds_first_copy(values)) {
         for_each(values, [&](Column row, float value) { found.store(group_thread() / warp_size * Rows + row, value); });
       }

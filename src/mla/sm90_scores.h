@@ -7,10 +7,10 @@ namespace tegula::mla::sm90 {
 
 /// Bit i says whether a query sees key `first_key + i`.
 TEGULA_DEVICE uint64_t visible_keys(const Problem& problem, const Request& request, int query, int first_key) {
-  const int count = std::clamp(problem.key_limit(request, query) - first_key, 0, int{tile_keys});
+  const int count = within(problem.key_limit(request, query) - first_key, 0, tile_keys);
   uint64_t bits = count == tile_keys ? ~uint64_t{0} : (uint64_t{1} << count) - 1;
   TEGULA_NO_UNROLL
-  for (int i = std::max(problem.unmasked_keys(request) - first_key, 0); problem.mask && i < count; ++i) {
+  for (int i = larger(problem.unmasked_keys(request) - first_key, 0); problem.mask && i < count; ++i) {
     if (!problem.sees(request, query, first_key + i)) bits ^= uint64_t{1} << i;
   }
   return bits;
@@ -22,24 +22,21 @@ class Scorer {
   using Scores = typename Loop::Scores;
   using PerQuery = typename Loop::PerQuery;
 
-  /// Weights may reach 2^8, which float16 holds, so that the sums seldom need rescaling.
-  static constexpr float slack = 8;
+  /// Weights may reach 2^10, which float16 holds, so that the sums seldom need rescaling.
+  static constexpr int slack = 10;
 
  public:
-  /// With `staggered`, the left value group gets a step's weights only once the next step's product is nearly done. The
-  /// tensor cores then work on the values while this group works on the softmax.
-  TEGULA_DEVICE Scorer(const Split& split, bool staggered)
+  TEGULA_DEVICE explicit Scorer(const Split& split)
       : split_(split),
         problem_(split.problem),
-        staggered_(Loop::wide && staggered),
-        odd_pages_(problem_.pages.entries > 1 && problem_.pages.size % warp_keys != 0) {}
+        odd_pages_(uniform(problem_.pages.entries > 1 ? problem_.pages.size % warp_keys : 0) != 0) {}
 
   TEGULA_DEVICE void run() {
     for (;; at_.next_piece()) {
-      Loop::landed(left).wait(at_.left);
+      Loop::opened().wait(at_.piece);
       const Piece piece = current_piece();
       const int tiles = uniform(piece.tiles);
-      if (tiles == 0) return Loop::weighed(left)[at_.left].arrive_warp();
+      if (tiles == 0) return;
       run_piece(tiles, uniform(problem_.unmasked_keys(piece.request) / tile_keys - piece.first_tile));
     }
   }
@@ -48,43 +45,59 @@ class Scorer {
   [[nodiscard]] TEGULA_DEVICE Piece current_piece() const { return load_record<Piece>(Loop::piece(at_.piece)); }
 
   TEGULA_DEVICE void run_piece(int tiles, int first_masked_tile) {
-    auto latent_queries = hold(Loop::latent(Loop::left_queries(at_)));
-    auto rope_queries = hold(Loop::rope(Loop::left_queries(at_)));
+    if constexpr (Loop::wide) Loop::landed(left).wait(at_.left);
+    auto latent_queries = hold(Loop::latent(own_rows(Loop::left_queries(at_, Loop::wide))));
+    auto rope_queries = hold(Loop::rope(own_rows(Loop::left_queries(at_, Loop::wide))));
     if constexpr (Loop::wide) {
       Loop::weighed(left)[at_.left].arrive_warp();
-      at_.next_left();
+      at_.next_left(Loop::wide);
     }
 
     Softmax rows[Loop::query_slots];
-    int withheld = -1;  // The left stage whose weights are yet to be handed over.
+    bool left_landed = false;
     TEGULA_NO_UNROLL
     for (int tile = 0; tile < tiles; ++tile) {
       const bool masked = tile >= first_masked_tile;
       if (masked) write_masks(tile);
-      const auto left_keys = uniform_tile(Loop::left_stage(at_.left));
-      const auto right_keys = uniform_tile(Loop::right_stage(at_.right));
-      const auto right_queries = uniform_tile(Loop::right_queries(at_));
-      Scores scores;
-      Loop::landed(left).wait(at_.left);
+      if (!left_landed) Loop::landed(left).wait(at_.left);
+
       if (tile == 0 || masked || odd_pages_) fence_shared_for_async();  // Rows may have been gathered, not by TMA.
-      multiply(scores, latent_queries, Loop::latent(left_keys), false);
-      multiply(scores, rope_queries, Loop::rope(left_keys), true);
-      Loop::landed(right).wait(at_.right);
-      multiply(scores, right_queries, right_keys, true);
-      commit_products();
-      if (Loop::wide && withheld >= 0) Loop::weighed(left)[{withheld}].arrive_warp();
+      Scores scores;
+      start_scores(scores, latent_queries, rope_queries);
+
+      // A wide loop gives the left value group the step before only now, so that its product runs during the softmax.
+      if (Loop::wide && tile > 0) Loop::weighed(left)[before(at_.left, max_left_stages)].arrive_warp();
+      const Position step = at_;
+      at_.next_left(Loop::wide);
+      at_.next_right();
       wait_products(scores);
+      if constexpr (Loop::wide) {
+        sync_group(score_group);                             // The weights will overwrite the RoPE part.
+        left_landed = Loop::landed(left).is_over(at_.left);  // The answer arrives during the softmax.
+      }
 
       for_each(scores, [&](Row, Column, float& score) { score *= problem_.log2_scale; });
       if (masked) mask(scores);
-      weigh(scores, rows);
-      Loop::weighed(right)[at_.right].arrive_warp();
-      withheld = staggered_ && tile + 1 < tiles ? at_.left.stage : -1;
-      if (withheld < 0) Loop::weighed(left)[at_.left].arrive_warp();
-      at_.next_left();
-      at_.next_right();
+      weigh(scores, rows, step.left, tile > 0);
+      Loop::weighed(right)[step.right].arrive_warp();
+      if (!Loop::wide || tile + 1 == tiles) Loop::weighed(left)[step.left].arrive_warp();
     }
     end_rows(rows);
+  }
+
+  template <class Latent, class Rope>
+  TEGULA_DEVICE void start_scores(Scores& scores, Latent& latent_queries, Rope& rope_queries) const {
+    multiply(scores, latent_queries, Loop::latent(Loop::left_stage(at_.left)), false);
+    const bool right_landed = Loop::landed(right).is_over(at_.right);
+    multiply(scores, rope_queries, Loop::rope(Loop::left_stage(at_.left)), true);
+    if (!right_landed) Loop::landed(right).wait(at_.right);
+    multiply(scores, own_rows(Loop::right_queries()), Loop::right_stage(at_.right), true);
+    commit_products();
+  }
+
+  template <class Tile>
+  [[nodiscard]] TEGULA_DEVICE auto own_rows(Tile queries) const {
+    return queries.template part<Loop::rows, Tile::columns>(Loop::first_query_row(at_, Loop::wide), 0);
   }
 
   /// Part of the queries' left side: in registers, or where it lies.
@@ -95,7 +108,7 @@ class Scorer {
       load(held, queries);
       return held;
     } else {
-      return uniform_tile(queries);
+      return queries;
     }
   }
 
@@ -108,8 +121,8 @@ class Scorer {
     }
   }
 
-  /// The barrier in `weigh` keeps this from overtaking the readers of the step before.
   TEGULA_DEVICE void write_masks(int tile) const {
+    sync_group(score_group);  // Those of the step before have been read.
     const Piece piece = current_piece();
     const int row = group_thread();
     const int query = problem_.by_group.quotient(piece.first_row + row);
@@ -129,54 +142,75 @@ class Scorer {
   }
 
   /// Leaves the step's weights and factors in shared memory.
-  TEGULA_DEVICE void weigh(Scores& scores, Softmax (&rows)[Loop::query_slots]) const {
-    PerQuery top;
-    Loop::for_each_element(
-        scores, [&](auto row, auto key, float score) { top[row] = key.slot == 0 ? score : fmaxf(top[row], score); });
-    Loop::reduce(top, Max{}, score_group, at_.left.stage);
-    for_each(top, [&](auto row, float value) {
-      const float factor = rows[row.slot].raise(value, slack);
-      if (Loop::speaks_for_rows()) Loop::factors(at_.left).store(row, factor);
+  ///
+  /// A wide loop first tries the bases that it has, which spares it the search for each row's maximum. Where that
+  /// holds, the search would not have moved them, so a row's bits do not depend on its neighbours.
+  TEGULA_DEVICE void weigh(const Scores& scores, Softmax (&rows)[Loop::query_slots], Cursor step,
+                           bool has_bases) const {
+    PerQuery factors;
+    PerQuery sums;
+    fill(factors, 1);
+    TEGULA_NO_UNROLL
+    for (bool trying = Loop::wide && has_bases;; trying = false) {
+      if (!trying) raise(factors, scores, rows, step);
+      fill(sums, 0);
+      Operand<T, Scores::rows, Scores::columns, warpgroup_warps> weights;
+      generate(weights, [&](Row row, Column column) {
+        const auto query = Loop::query_of(row, column);
+        const float weight = power_of_two(scores(row, column) - rows[query.slot].base);
+        sums[query] += weight;
+        return weight;
+      });
+      store(Loop::weights(step), weights);
+      bool fits = true;
+      for_each(sums, [&](auto, float sum) { fits &= sum < 1 << (slack - 1); });
+      if (!trying || ballot(!fits) == 0) break;
+    }
+    for_each(sums, [&](auto row, float sum) {
+      rows[row.slot].sum += sum;
+      if (Loop::speaks_for_rows()) Loop::factors(step).store(row, factors[row]);
     });
-    Loop::for_each_element(scores, [&](auto row, auto, float& score) { score = rows[row.slot].add(score); });
-
-    Operand<T, Scores::rows, Scores::columns, warpgroup_warps> weights;
-    convert(weights, scores);
-    if constexpr (Loop::wide) sync_group(score_group);  // Every warp has read the RoPE part that is overwritten.
-    store(Loop::weights(at_.left), weights);
-    fence_shared_for_async();
   }
 
-  /// Writes each row's lse or header, and tells the value groups where its values go.
+  TEGULA_DEVICE static void raise(PerQuery& factors, const Scores& scores, Softmax (&rows)[Loop::query_slots],
+                                  Cursor step) {
+    PerQuery top;
+    fill(top, -infinity);
+    scores.for_each([&](Row row, Column column) {
+      float& own = top[Loop::query_of(row, column)];
+      own = fmaxf(own, scores(row, column));
+    });
+    Loop::reduce(top, Max{}, score_group, step.stage);
+    for_each(top, [&](auto row, float value) { factors[row] = rows[row.slot].raise(value, slack); });
+  }
+
+  /// Writes each row's lse and normalizer, or its header.
   TEGULA_DEVICE void end_rows(const Softmax (&rows)[Loop::query_slots]) const {
-    const SharedArray<Ending> endings = Loop::endings(at_.piece);
+    const auto field = [&](int row) { return Loop::ending(at_.piece, row, offsetof(Ending, softmax)); };
     PerQuery sums;
     for_each(sums, [&](auto row, float& sum) { sum = rows[row.slot].sum; });
-    Loop::reduce(sums, Sum{}, score_group, Loop::left_stages + score_group);
+    Loop::reduce(sums, Sum{}, score_group, max_left_stages + score_group);
+    Loop::placed().wait(at_.piece);
     if (Loop::speaks_for_rows()) {
-      for_each(sums, [&](auto row, float sum) { store_shared(endings.at(row), Softmax{rows[row.slot].base, sum}); });
+      for_each(sums, [&](auto row, float sum) { store_shared(field(row), Softmax{rows[row.slot].base, sum}); });
     }
     sync_group(score_group);
 
-    const Piece piece = current_piece();
     const int row = group_thread();
-    if (row < piece.rows) {
-      const auto softmax = load_shared<Softmax>(endings.at(row));
-      const Place place = split_.place(piece, row);
-      const int slot = split_.close_row(piece, row, place, softmax);
-      Ending ending{problem_.out.at<T>(place.request, place.query, place.head), softmax.normalizer(), slot};
-      if (slot < 0) ending.normalizer = problem_.finish_row(softmax, place.request, place.query, place.head);
-      if (slot >= split_.partials.rows) ending.target = split_.partials.values(slot);
-      endings.store(row, ending);
-    }
+    const bool exists = row < current_piece().rows;
+    const Ending ending = exists ? load_record<Ending>(Loop::ending(at_.piece, row)) : Ending{};
+    if (exists) store_shared(field(row), ending.softmax.normalizer(ending.sink));
     Loop::ended()[at_.piece].arrive_warp();
+    if (exists && ending.slot >= 0) split_.partials.headers[ending.slot].softmax = ending.softmax;
+    if (ending.lse != nullptr) *ending.lse = ending.softmax.log_sum(problem_.empty_lse);
   }
 
   const Split& split_;
   const Problem& problem_;
-  bool staggered_;
+
   bool odd_pages_;
-  typename Loop::Position at_;
+
+  Position at_;
 };
 
 }  // namespace tegula::mla::sm90

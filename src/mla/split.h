@@ -13,35 +13,34 @@
 
 namespace tegula::mla {
 
-constexpr int tile_cost_log2 = 10;
-constexpr int tile_cost = 1 << tile_cost_log2;
 constexpr int wide_rows = 64;  ///< The most rows that a block holds.
 constexpr int max_chunks = 64;
 
 /// How one line is shared out.
 struct Team {
   int block_rows;
-  int slab_cost;  ///< Of starting and finishing a slab, beyond its tiles.
+  int slab_cost;  ///< Of starting and finishing a slab, in tiles.
   Divider gang;   ///< Blocks in a gang.
   Divider slab_rows;
+  bool paired;  ///< The two blocks of a cluster are in one gang, and load each tile together.
 
   static Team of(int block_rows, int gang) {
-    return {block_rows, gang > 1 ? 3 * tile_cost / 2 : tile_cost / 4, Divider(gang), Divider(gang * block_rows)};
+    return {block_rows, block_rows > 16 ? 2 : 1, Divider(gang), Divider(gang * block_rows), gang % 2 == 0};
   }
 };
 
 /// A request, or a bundle, on its line.
 struct Item {
-  Request request;  ///< Unset for a bundle.
-  int first_row;    ///< Rows count as query * group + head, and in a bundle run on from member to member.
+  int first_row;  ///< Rows count as query * group + head, and in a bundle run on from member to member.
   int rows;
+  int slabs;
   int first_tile;
   int tiles;  ///< At least 1, so that rows without keys are written too.
 };
 
 struct alignas(16) Piece {
   Request request;  ///< Whose pages and masks apply.
-  int bundle;       ///< The position of the bundle whose members' rows are stacked, or -1 for the request's own rows.
+  int bundle;       ///< The bundle whose members' rows are stacked, or -1 for the request's own rows.
   int kv_head;
   int first_row;
   int rows;
@@ -63,57 +62,65 @@ struct Place {
   int head;
 };
 
-/// A block's stretch of its line.
+/// A block's stretch of its line, measured from the start of the item in which it begins.
 struct alignas(16) Share {
-  int64_t begin;
-  int64_t size;
-  int64_t item_begin;
-  int item;       ///< The one in which `begin` lies; `batch` if there is none.
+  int item;
+  int begin;
+  int end;
   int of_prefix;  ///< Which line.
 };
 
+/// 2^32 / gangs, rounded up: the part of a line that one gang takes.
+TEGULA_HOST_DEVICE uint64_t gang_fraction(int gangs) { return uint64_t{UINT32_MAX / static_cast<uint32_t>(gangs)} + 1; }
+
+/// The host keeps each line shorter than 2^31.
 struct Split {
   Problem problem;
   Schedule schedule;
   Partials partials;  ///< Its rows are those that this launch works on.
-  Team teams[2];      ///< For the requests' own line, and that of prefixes.
+  Team own_team;
+  Team prefix_team;
   int gangs;          ///< On the requests' own line, when it is the only one.
+  uint64_t fraction;  ///< `gang_fraction` of those.
   int first_token;
   int end_token;
+  int max_length;  ///< That a row of the page table allows.
+  int even_slabs;  ///< Of each request, if all have the same rows in this launch; otherwise 0.
   Divider by_kv_heads;
   Divider by_request_rows;  ///< For each KV head, when queries are not ragged.
 
-  [[nodiscard]] TEGULA_DEVICE const Team& team(bool of_prefix) const { return teams[of_prefix ? 1 : 0]; }
+  [[nodiscard]] TEGULA_DEVICE const Team& team(bool of_prefix) const { return of_prefix ? prefix_team : own_team; }
 
   [[nodiscard]] TEGULA_DEVICE int request_rows() const { return by_request_rows.divisor(); }
 
   [[nodiscard]] TEGULA_DEVICE int token_of(int request, int query) const {
-    return problem.query_starts ? query : request * problem.queries + query;
+    return problem.ragged() ? query : request * problem.queries + query;
+  }
+
+  [[nodiscard]] TEGULA_HOST_DEVICE int slabs(int rows, const Team& team) const {
+    return team.slab_rows.quotient(rows + team.slab_rows.divisor() - 1) * problem.kv_heads;
   }
 
   [[nodiscard]] TEGULA_DEVICE Item item(int index, bool of_prefix) const {
-    if (of_prefix)
-      return {{}, 0, schedule.members(index) * request_rows(), 0, std::max(schedule.bundle_tiles(index), 1)};
+    if (of_prefix) {
+      const int rows = schedule.members(index) * request_rows();
+      return {0, rows, slabs(rows, prefix_team), 0, larger(schedule.bundle_tiles(index), 1)};
+    }
     const int first_tile = schedule.shared_tiles(index);
-    const Request request = problem.request(index);
-    const int token = token_of(index, request.first_query);
-    const int first = std::max(first_token - token, 0);
-    const int count = std::max(std::min(end_token - token, request.queries) - first, 0);
-    const int tiles = std::max(ceil_div(request.length, tile_keys) - first_tile, 1);
-    return {request, first * problem.group(), count * problem.group(), first_tile, tiles};
+    const auto length = static_cast<unsigned>(within(problem.lengths[index], 0, max_length));
+    const int tiles = larger(static_cast<int>(ceil_div(length, tile_keys)) - first_tile, 1);
+    if (even_slabs > 0) return {0, request_rows(), even_slabs, first_tile, tiles};
+
+    const int token = problem.ragged() ? problem.query_start(index) : index * problem.queries;
+    const int end = problem.ragged() ? problem.query_start(index + 1) : token + problem.queries;
+    const int first = larger(first_token, token);
+    const int rows = larger(smaller(end_token, end) - first, 0) * problem.group();
+    return {(first - token) * problem.group(), rows, slabs(rows, own_team), first_tile, tiles};
   }
 
-  [[nodiscard]] TEGULA_DEVICE int slabs(const Item& item, const Team& team) const {
-    return team.slab_rows.quotient(item.rows + team.slab_rows.divisor() - 1) * problem.kv_heads;
-  }
-
-  TEGULA_DEVICE static int64_t slab_cost(const Item& item, const Team& team) {
-    return int64_t{item.tiles} * tile_cost + team.slab_cost;
-  }
-
-  [[nodiscard]] TEGULA_DEVICE int64_t cost(int index, bool of_prefix) const {
+  [[nodiscard]] TEGULA_DEVICE uint32_t cost(int index, bool of_prefix) const {
     const Item found = item(index, of_prefix);
-    return slabs(found, team(of_prefix)) * slab_cost(found, team(of_prefix));
+    return static_cast<uint32_t>(found.slabs) * (found.tiles + team(of_prefix).slab_cost);
   }
 
   [[nodiscard]] TEGULA_DEVICE Place place(const Piece& piece, int row) const {
@@ -121,15 +128,15 @@ struct Split {
     row += piece.first_row;
     if (piece.bundle >= 0) {
       const auto [member, own_row] = by_request_rows.divide(row);
-      request = schedule.request(piece.bundle + member);
+      request = schedule.member(piece.bundle, member);
       row = own_row;
     }
     const auto [query, head] = problem.by_group.divide(row);
     return {request, piece.request.first_query + query, piece.kv_head * problem.group() + head};
   }
 
-  /// Finishes a piece's row, or records it as a part. Returns its slot, or -1 if `out` is to get the final values.
-  TEGULA_DEVICE int close_row(const Piece& piece, int row, const Place& place, const Softmax& softmax) const {
+  /// Enters a piece's row in its chain. Returns its slot, or -1 if `out` is to get the final values.
+  TEGULA_DEVICE int link_row(const Piece& piece, int row, const Place& place) const {
     const int number = token_of(place.request, place.query) * problem.heads + place.head - partials.first_row;
     const int home = number + (piece.of_prefix != 0 ? partials.rows : 0);
     const bool chunks = problem.batch_invariant;
@@ -142,44 +149,9 @@ struct Split {
       chain.has_prefix = piece.first_tile > 0 ? 1 : 0;
     }
     if (piece.ends != 0) chain.last = own_slot;
-    if (piece.is_whole()) return -1;
-    const int slot = piece.part == 0 ? home : own_slot;
-    partials.headers[slot].score = softmax.log2_sum();
-    return slot;
+    return piece.is_whole() ? -1 : piece.part == 0 ? home : own_slot;
   }
-
-  /// All `Threads` threads of a block call this together. It uses `share_scratch_bytes` of shared memory.
-  template <int Threads>
-  [[nodiscard]] TEGULA_DEVICE Share find_share(tile::Shared scratch) const;
-
-  static constexpr int share_scratch_bytes = 512;
 };
-
-namespace detail {
-
-struct Running {
-  int64_t before;  ///< The sum over lower threads.
-  int64_t total;
-};
-
-/// Only the first `warps` warps have values that are not 0.
-TEGULA_DEVICE Running running_sum(int64_t value, tile::SharedArray<int64_t> warp_totals, int warps) {
-  using namespace tile;
-  const int own_warp = thread_index() / warp_size;
-  const int64_t inclusive = prefix_sum(value);
-  if (lane_index() == warp_size - 1) warp_totals.store(own_warp, inclusive);
-  sync_block();
-  Running running{inclusive - value, 0};
-  TEGULA_NO_UNROLL
-  for (int warp = 0; warp < warps; ++warp) {
-    const int64_t sum = warp_totals.load(warp);
-    running.total += sum;
-    if (warp < own_warp) running.before += sum;
-  }
-  return running;
-}
-
-}  // namespace detail
 
 /// Reads and writes a struct of several 16-byte words in shared memory.
 template <class Record>
@@ -197,122 +169,176 @@ TEGULA_DEVICE void store_record(tile::Shared address, const Record& record) {
   for (int i = 0; i < int{words.size()}; ++i) tile::store_shared(address + 16 * i, words[i]);
 }
 
-template <int Threads>
-TEGULA_DEVICE Share Split::find_share(tile::Shared scratch) const {
-  using namespace tile;
-  const SharedArray<int64_t> warp_totals{scratch + sizeof(Share)};
-  const int run = ceil_div(problem.batch, Threads);
-  const int first = std::min(thread_index() * run, problem.batch);
-  const int end = std::min(first + run, problem.batch);
-  int64_t own_cost = 0;
-  int64_t prefix_cost = 0;
-  TEGULA_NO_UNROLL
-  for (int index = first; index < end; ++index) {
-    if (schedule) prefix_cost += cost(index, true);
-    own_cost += cost(index, false);
-  }
-  const int warps = ceil_div(std::min(problem.batch, int{Threads}), warp_size);
-  detail::Running line = detail::running_sum(own_cost, warp_totals, warps);
-  int64_t run_cost = own_cost;
-  int line_gangs = gangs;
-  int gang = team(false).gang.quotient(block_index());
+/// A stretch of each line: the requests' own in the low half, the prefixes' in the high one.
+using Costs = uint64_t;
+
+/// Which line this block works on, and where on it.
+TEGULA_DEVICE Share choose_stretch(const Split& split, Costs totals) {
+  auto total = static_cast<uint32_t>(totals);
+  const auto prefix_total = static_cast<uint32_t>(totals >> 32);
+  int gang = split.own_team.gang.quotient(tile::block_index());
+  int gangs = split.gangs;
+  uint64_t fraction = split.fraction;
   bool of_prefix = false;
-
-  if (schedule) {
-    // The last pairs of blocks take the prefixes. A block needs about as long for a tile on either line.
-    const auto prefixes = detail::running_sum(prefix_cost, warp_totals.from(Threads / warp_size), warps);
-    if (prefixes.total > 0) {
-      const int pairs = block_count() / 2;
-      const auto work = static_cast<float>(2 * prefixes.total);
-      const float part = quick_divide(work, work + static_cast<float>(line.total));
-      const int prefix_pairs = std::clamp(static_cast<int>(part * static_cast<float>(pairs)), 1, pairs - 1);
-      line_gangs = 2 * (pairs - prefix_pairs);
-      of_prefix = gang >= line_gangs;
-      if (of_prefix) {
-        gang = (gang - line_gangs) / 2;
-        line_gangs = prefix_pairs;
-        line = prefixes;
-        run_cost = prefix_cost;
-      }
+  if (prefix_total > 0) {
+    // The last pairs of blocks take the prefixes. Each block of a pair needs a third longer for a tile than others do.
+    const int pairs = tile::block_count() / 2;
+    const float work = 2.6F * static_cast<float>(prefix_total);
+    const float part = quick_divide(work, work + static_cast<float>(total));
+    const int prefix_pairs = within(static_cast<int>(part * static_cast<float>(pairs) + 0.5F), 1, pairs - 1);
+    gangs = 2 * (pairs - prefix_pairs);
+    of_prefix = gang >= gangs;
+    if (of_prefix) {
+      gang = (gang - gangs) / 2;
+      gangs = prefix_pairs;
+      total = prefix_total;
     }
+    fraction = gang_fraction(gangs);
   }
-
   // No share is smaller than a tile, so that the gangs within a slab all get a piece of it.
-  const int64_t size = std::max<int64_t>(ceil_div(line.total, line_gangs), tile_cost);
-  Share share{gang * size, size, line.before, first, of_prefix ? 1 : 0};
-  if (share.begin >= line.total && thread_index() == 0) {
-    share.item = problem.batch;
-    store_record(scratch, share);
-  }
-  if (share.begin >= line.before && share.begin < line.before + run_cost) {
+  const uint64_t share = fraction * larger<uint32_t>(total, gangs);
+  const auto edge = [&](int index) {
+    return static_cast<int>(smaller(static_cast<uint32_t>(index * share >> 32), total));
+  };
+  return {0, edge(gang), edge(gang + 1), of_prefix ? 1 : 0};
+}
+
+template <int Threads>
+constexpr int share_scratch_bytes = sizeof(Share) + Threads / tile::warp_size * sizeof(Costs);
+
+/// `Threads` threads call this together, and meet in `sync`. Each takes a run of items.
+template <int Threads, class Sync>
+TEGULA_DEVICE Share find_share(const Split& split, int thread, tile::Shared scratch, Sync sync) {
+  using namespace tile;
+  const SharedArray<Costs> warp_totals{scratch + sizeof(Share)};
+  const int batch = split.problem.batch;
+  const int run = ceil_div(batch, Threads);
+  const int first = thread * run;
+  const int end = smaller(first + run, batch);
+  const int own_warp = thread / warp_size;
+  const int warps = ceil_div(smaller(batch, Threads), warp_size);
+
+  Costs own = 0;
+  Costs before = 0;
+  if (own_warp < warps) {
     TEGULA_NO_UNROLL
-    for (; share.item + 1 < end; ++share.item) {
-      const int64_t next = share.item_begin + cost(share.item, of_prefix);
-      if (next > share.begin) break;
-      share.item_begin = next;
+    for (int index = first; index < end; ++index) {
+      own += split.cost(index, false) + (split.schedule ? Costs{split.cost(index, true)} << 32 : 0);
     }
-    store_record(scratch, share);
+    before = prefix_sum(own) - own;
+    if (lane_index() == warp_size - 1) warp_totals.store(own_warp, before + own);
   }
-  sync_block();
-  return load_record<Share>(scratch);
+  sync();
+
+  if (first < larger(batch, 1)) {
+    Costs totals = 0;
+    TEGULA_NO_UNROLL
+    for (int warp = 0; warp < warps; ++warp) {
+      if (warp == own_warp) before += totals;
+      totals += warp_totals.load(warp);
+    }
+    const Share stretch = choose_stretch(split, totals);
+    const int shift = 32 * stretch.of_prefix;
+    auto skipped = static_cast<uint32_t>(stretch.begin) - static_cast<uint32_t>(before >> shift);
+    if (stretch.begin >= stretch.end) {
+      if (first == 0) store_shared(scratch, Share{batch, 0, 0, stretch.of_prefix});
+    } else if (skipped < static_cast<uint32_t>(own >> shift)) {
+      int index = first;
+      TEGULA_NO_UNROLL
+      for (; index + 1 < end; ++index) {
+        const uint32_t cost = split.cost(index, stretch.of_prefix != 0);
+        if (skipped < cost) break;
+        skipped -= cost;
+      }
+      const auto begin = static_cast<int>(skipped);
+      store_shared(scratch, Share{index, begin, begin + (stretch.end - stretch.begin), stretch.of_prefix});
+    }
+  }
+  sync();
+  return load_shared<Share>(scratch);
 }
 
 /// The size of a chunk under batch invariance. Many chunks spread a lone request widely; long ones keep parts few.
 TEGULA_HOST_DEVICE int chunk_tiles_log2(int tiles) {
-int bits = 2;
-while (1 << 2 * bits < tiles && 1 << bits < max_chunks) ++bits;
-while (max_chunks << bits < tiles) ++bits;
-return bits;
+  int bits = 2;
+  while (1 << 2 * bits < tiles && 1 << bits < max_chunks) ++bits;
+  while (max_chunks << bits < tiles) ++bits;
+  return bits;
 }
 
-/// Calls `visit(piece)` for this block's pieces, until it returns false. A piece of a bundle still has to be matched
-/// against the page table.
-template <class Visit>
-TEGULA_DEVICE void for_each_piece(const Split& split, const Share& share, Visit visit) {
-  const bool of_prefix = share.of_prefix != 0;
-  const Team& team = split.team(of_prefix);
-  const int rank = team.gang.divide(tile::block_index()).remainder;
-  int64_t position = share.item_begin - share.begin;  // Of the next slab, from the start of the share.
-  for (int index = share.item; index < split.problem.batch && position < share.size; ++index) {
-    const Item item = split.item(index, of_prefix);
-    const int64_t cost = Split::slab_cost(item, team);
-    const int slabs = split.slabs(item, team);
-    int slab = position + cost <= 0 ? static_cast<int>(std::min<int64_t>(-position / cost, slabs)) : 0;
-    for (position += slab * cost; slab < slabs && position < share.size; ++slab, position += cost) {
-      // A tile goes to the share that holds its middle, and a chunk goes with its first tile.
-      const int64_t middle = position + team.slab_cost + tile_cost / 2;
-      const int chunk_log2 = split.problem.batch_invariant ? chunk_tiles_log2(item.tiles) : 0;
-const int chunk = 1 << chunk_log2;
-      const auto tiles_before = [&](int64_t limit) {
-        const auto tiles =
-            static_cast<int>(std::clamp<int64_t>((limit - middle + tile_cost - 1) >> tile_cost_log2, 0, item.tiles));
-        return std::min((tiles + chunk - 1) & -chunk, item.tiles);
-      };
-      const int end = tiles_before(share.size);
-      const auto [row_slab, kv_head] = split.by_kv_heads.divide(slab);
-      const int top = row_slab * team.slab_rows.divisor() + rank * team.block_rows;
-      for (int first = tiles_before(0); first < end;) {
-        Piece piece{.request = item.request,
-                    .bundle = of_prefix ? index : -1,
-                    .kv_head = kv_head,
-                    .first_row = item.first_row + top,
-                    .rows = std::clamp(item.rows - top, 0, team.block_rows),
-                    .first_tile = item.first_tile + first,
-                    .tiles = end - first,
-                    .part = first,
-                    .ends = 0,
-                    .slot = split.partials.homes + tile::block_index() * wide_rows,
-                    .of_prefix = share.of_prefix};
-        if (split.problem.batch_invariant) {
-          piece.tiles = std::min(piece.tiles, chunk);
-          piece.part = first >> chunk_log2;
-        }
-        first += piece.tiles;
-        piece.ends = first == item.tiles ? 1 : 0;
-        if (!visit(piece)) return;
+/// Goes through a block's pieces.
+class Walker {
+ public:
+  TEGULA_DEVICE explicit Walker(const Share& share)
+      : index_(share.item), begin_(share.begin), end_(share.end), of_prefix_(share.of_prefix != 0) {}
+
+  /// The next piece, with no tiles if there is none. A piece of a bundle has no request yet, and still has to be
+  /// matched against the page table.
+  TEGULA_DEVICE Piece next(const Split& split) {
+    const Team& team = split.team(of_prefix_);
+    TEGULA_NO_UNROLL
+    while (end_ > team.slab_cost && index_ < split.problem.batch) {
+      const Item item = split.item(index_, of_prefix_);
+      const int cost = item.tiles + team.slab_cost;
+      if (begin_ >= cost) {
+        skip_slabs(begin_ / cost, cost);
+        if (end_ <= team.slab_cost) break;
       }
+      if (slab_ >= item.slabs) {
+        ++index_;
+        slab_ = 0;
+        continue;
+      }
+
+      int first = larger(begin_ - team.slab_cost, 0);
+      int last = smaller(end_ - team.slab_cost, item.tiles);
+      int part = first;
+      if (split.problem.batch_invariant) {  // A chunk goes with its first tile.
+        const int bits = chunk_tiles_log2(item.tiles);
+        part = (first + (1 << bits) - 1) >> bits;
+        first = part << bits;
+        if (first >= last && last < item.tiles) break;
+        last = smaller(first + (1 << bits), item.tiles);
+      }
+      const Piece piece = make_piece(split, item, first, last, part);
+      begin_ = last + team.slab_cost;
+      if (begin_ >= end_) end_ = 0;
+      if (first < last) return piece;
     }
+    return {};
   }
-}
+
+ private:
+  TEGULA_DEVICE void skip_slabs(int count, int cost) {
+    slab_ += count;
+    begin_ -= count * cost;
+    end_ -= count * cost;
+  }
+
+  [[nodiscard]] TEGULA_DEVICE Piece make_piece(const Split& split, const Item& item, int first, int last,
+                                               int part) const {
+    const Team& team = split.team(of_prefix_);
+    const auto [row_slab, kv_head] = split.by_kv_heads.divide(slab_);
+    const int top =
+        row_slab * team.slab_rows.divisor() + team.gang.divide(tile::block_index()).remainder * team.block_rows;
+    return {.request = of_prefix_ ? Request{} : split.problem.request(index_),
+            .bundle = of_prefix_ ? index_ : -1,
+            .kv_head = kv_head,
+            .first_row = item.first_row + top,
+            .rows = within(item.rows - top, 0, team.block_rows),
+            .first_tile = item.first_tile + first,
+            .tiles = last - first,
+            .part = part,
+            .ends = last == item.tiles ? 1 : 0,
+            .slot = split.partials.homes + tile::block_index() * wide_rows,
+            .of_prefix = of_prefix_ ? 1 : 0};
+  }
+
+  int index_;
+  int slab_ = 0;
+  int begin_;  ///< What is left of the share, from the start of the slab.
+  int end_;
+  bool of_prefix_;
+};
 
 }  // namespace tegula::mla

@@ -85,8 +85,7 @@ def test_strides(backend, padding):
     for name in ("q", "cache"):
         wider = torch.nn.functional.pad(call[name].transpose(1, 2), (padding, 0), value=math.nan).contiguous()
         call[name] = wider.transpose(1, 2)[..., padding:]
-    call["lengths"] = call["lengths"].repeat_interleave(2)[::2]
-    call["page_table"] = call["page_table"].T.contiguous().T
+    call["page_table"] = call["page_table"][:, :-1]
     whole = call["q"].new_zeros(4, 2, 2, 256 + padding)
     out = whole.permute(2, 1, 0, 3)[..., :256]
     assert_matches(tegula.mla_decode(**call, out=out), reference.mla_decode(**call))
@@ -133,7 +132,7 @@ def test_any_mix_of_features(backend, data):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("heads", "queries"), [(16, 1), (16, 2), (16, 4), (128, 1), (128, 2)])
 @pytest.mark.parametrize(
-    "lengths", [[4096], [4641, 45118, 1730, 0, 1696], [37 * j % 1500 for j in range(150)]], ids=len
+    "lengths", [[4096], [4641, 45118, 1730, 0, 1696], [37 * j % 1500 for j in range(149)] + [60000]], ids=len
 )
 def test_real_sizes(lengths, heads, queries):
     check(make_call("cuda", lengths, heads=heads, queries=queries, causal=True), [None])

@@ -23,6 +23,11 @@ def test_any_number_of_multiprocessors(emulator, multiprocessors, heads):
     check(make_call("cpu", [0, 500, 3, 3, 130], heads=heads, widths=SMALL, sinks=True), ["sm90"])
 
 
+def test_one_long_request_among_many(emulator):
+    emulator.set_multiprocessors(40)
+    check(make_call("cpu", [1] * 9 + [2600] + [1] * 11, heads=2, widths=SMALL), ["sm90"])
+
+
 def test_a_batch_longer_than_a_block(backend):
     batch = 5000 if backend.name == "cuda" else 520
     call = make_call(backend.device, [j % 90 for j in range(batch)], heads=2, widths=(256, 256), table=None)
@@ -130,6 +135,18 @@ def test_a_bad_index_harms_only_its_request(backend, name, value, heads):
         assert out[1].isnan().all()
         assert lse[1].isnan().all()
         assert_matches((out[::2], lse[::2]), (expected[0][::2], expected[1][::2]), kernel)
+
+
+@pytest.mark.parametrize("name", ["query_starts", "page_starts"])
+def test_starts_out_of_order_stay_in_bounds(backend, name):
+    call = make_call(backend.device, [70, 250, 100, 300], queries=[1, 2, 1, 1], widths=SMALL, table="flat")
+    expected = reference.mla_decode(**call)
+    call[name][1], call[name][2] = -7, 1
+    if backend.name == "cpu":
+        with pytest.raises(ValueError, match=rf"{name}\[1\] must be"):
+            decode(call)
+    else:  # The last request is not concerned.
+        assert_matches([x[5] for x in decode(call)], [x[5] for x in expected])
 
 
 def test_a_nan_stays_in_its_request(backend):

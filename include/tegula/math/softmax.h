@@ -35,6 +35,13 @@ struct Softmax {
     return weight;
   }
 
+  /// Counts another part of the row, for whose base `raise` has made room, and returns the factor for its values.
+  TEGULA_HOST_DEVICE float add(const Softmax& part) {
+    const float factor = power_of_two(part.base - base);
+    sum += factor * part.sum;
+    return factor;
+  }
+
   /// The score that stands for the whole row when it is a part of a longer one; -infinity if it is empty.
   [[nodiscard]] TEGULA_HOST_DEVICE float log2_sum() const { return base + log2f(sum); }
 
@@ -45,7 +52,7 @@ struct Softmax {
 
   /// What turns the weighted sum of values into the output. A sink is the score of a key whose value is zero.
   [[nodiscard]] TEGULA_HOST_DEVICE float normalizer(float sink = -infinity) const {
-    return sum == 0 ? 0.0F : 1 / (sum + power_of_two(sink - base));
+    return sum == 0 ? 0.0F : quick_divide(1, sum + power_of_two(sink - base));
   }
 };
 

@@ -37,7 +37,10 @@ struct Barrier {
   /// Waits for the end of a phase: parity 0 for the first, 1 for the second, and so on.
   TEGULA_DEVICE void wait(int parity) const { arch::barrier_wait(address, parity); }
 
-  /// The same, where other blocks of the cluster wrote what is read next.
+  /// Whether `wait` would return at once. If so, it need not be called.
+  [[nodiscard]] TEGULA_DEVICE bool is_over(int parity) const { return arch::barrier_test(address, parity); }
+
+  /// Like `wait`, where other blocks of the cluster wrote what is read next.
   TEGULA_DEVICE void wait_for_cluster(int parity) const { arch::barrier_wait_cluster(address, parity); }
 };
 
@@ -66,6 +69,8 @@ struct StageBarriers {
 
   /// Waits for the hand-over in the cursor's own turn of the ring.
   TEGULA_DEVICE void wait(Cursor cursor) const { (*this)[cursor].wait(cursor.parity); }
+
+  [[nodiscard]] TEGULA_DEVICE bool is_over(Cursor cursor) const { return (*this)[cursor].is_over(cursor.parity); }
 
   /// Waits for the hand-over in the turn before, as a producer does for a free stage. The first turn passes at once.
   TEGULA_DEVICE void wait_previous_turn(Cursor cursor) const { (*this)[cursor].wait(cursor.parity ^ 1); }

@@ -78,12 +78,12 @@ class Shape:
         return functools.partial(wrapper.run, *parts, return_lse=True)
 
     def pytorch(self, inputs: Inputs) -> Call:
-        """For one query and even lengths, on an unpaged copy of the cache."""
-        keys = inputs.cache[inputs.table].flatten(1, 3)
+        """For one request with one query, on an unpaged copy of the cache."""
+        q, keys = inputs.q[0, 0], inputs.cache[inputs.table].flatten(0, 3)
 
         def call() -> Tensor:
-            weights = (inputs.q.flatten(1, 2) @ keys.mT * self.width**-0.5).softmax(-1)
-            return weights @ keys[..., : self.value_width]
+            weights: Tensor = (q @ keys.T * self.width**-0.5).softmax(-1)
+            return weights @ keys[:, : self.value_width]
 
         return call
 

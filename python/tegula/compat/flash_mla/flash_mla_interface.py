@@ -45,7 +45,7 @@ def flash_mla_with_kvcache(
     topk_length: Tensor | None = None,
     extra_topk_length: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Return out [batch, queries, heads, head_dim_v] and lse [batch, heads, queries], which is +inf for an empty row."""
+    """Return out [batch, queries, heads, head_dim_v] and lse [batch, heads, queries]: +inf for an empty row."""
     if is_fp8_kvcache:
         raise NotImplementedError("flash_mla_with_kvcache: is_fp8_kvcache must be False: tegula has no FP8 cache yet")
     sparse = (indices, extra_k_cache, extra_indices_in_kvcache, topk_length, extra_topk_length)

@@ -48,6 +48,12 @@ inline void barrier_arrive_after_copies(Shared barrier) {
   if (known[state.actor] < state.phase) known.merge(state.completed);
 }
 
+inline bool barrier_test(Shared barrier, int parity) {
+  if (static_cast<int>(host::barrier_at(*host::self->block, barrier).phase % 2) == parity) return false;
+  barrier_wait(barrier, parity);
+  return true;
+}
+
 }  // namespace arch
 
 [[gnu::noinline]] inline void fence_shared_for_async() {

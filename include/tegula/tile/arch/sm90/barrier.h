@@ -40,6 +40,11 @@ TEGULA_DEVICE void barrier_wait(Shared barrier, int parity) {
   }
 }
 
+/// Whether the phase of this parity is over, without waiting.
+TEGULA_DEVICE bool barrier_test(Shared barrier, int parity) {
+  return cuda::ptx::mbarrier_test_wait_parity(pointer<uint64_t>(barrier), static_cast<uint32_t>(parity));
+}
+
 }  // namespace arch
 
 /// Orders this thread's ordinary accesses to shared memory before later ones by TMA and wgmma. A writer calls it
