@@ -52,6 +52,9 @@ def _time_graph(calls: Sequence[Callable[[], object]], device: torch.device) -> 
                 for call in calls:
                     call()
 
+            # A capture first frees PyTorch's cached memory. For a moment after that, replays run up to 15% slow.
+            time.sleep(0.05)
+
             # Each replay is queued while the one before it runs, so no pass includes the host's time to launch it.
             marks = [torch.cuda.Event(enable_timing=True) for _ in range(PASSES + 1)]
             for mark in marks:
