@@ -24,6 +24,6 @@ def forward_only(name: str, compute: Callable[[], Result], *inputs: object) -> R
     if torch.is_grad_enabled():
         for x in inputs:
             if x is not None and getattr(x, "requires_grad", False):
-                result: Result = _ForwardOnly.apply(name, compute, *inputs)
+                result: Result = _ForwardOnly.apply(name, compute, *inputs)  # type: ignore[no-untyped-call]
                 return result
     return compute()
