@@ -41,8 +41,8 @@ Quantized quantized(const Call& call, AnyView codes, AnyView scales, const Lengt
   return result;
 }
 
-void run_quantize(AnyView x, AnyView codes, AnyView scales, Length block_rows, Length block_columns, int packing,
-                  AnyView tensor_scale, bool transpose, bool given_scales, KernelName kernel) {
+void run_quantize(AnyView x, AnyView codes, AnyView scales, const Length& block_rows, const Length& block_columns,
+                  int packing, AnyView tensor_scale, bool transpose, bool given_scales, KernelName kernel) {
   Call call("quantize", std::move(kernel));
   const Tensor source = call.tensor("x", x);
   const Quantized out = quantized(call, codes, scales, block_rows, block_columns, packing, tensor_scale);
@@ -50,8 +50,8 @@ void run_quantize(AnyView x, AnyView codes, AnyView scales, Length block_rows, L
   quantize(source, out, options, call.context(source.device, quantize_workspace(source, out, options, call.kernel())));
 }
 
-void run_dequantize(AnyView out, AnyView codes, AnyView scales, Length block_rows, Length block_columns, int packing,
-                    AnyView tensor_scale, bool transpose, KernelName kernel) {
+void run_dequantize(AnyView out, AnyView codes, AnyView scales, const Length& block_rows, const Length& block_columns,
+                    int packing, AnyView tensor_scale, bool transpose, KernelName kernel) {
   Call call("dequantize", std::move(kernel));
   const Quantized source = quantized(call, codes, scales, block_rows, block_columns, packing, tensor_scale);
   dequantize(source, call.tensor("out", out), transpose, call.context(source.codes.device));

@@ -60,7 +60,7 @@ def _permute_row(
         f"permute_{'x'.join(map(str, shape))}_{''.join(map(str, dims))}_{types}",
         Work(read=math.prod(shape) * source.itemsize, written=math.prod(shape) * target.itemsize),
         inputs=lambda: (torch.randn(shape, device=device).to(source),),
-        prepare=lambda inputs: functools.partial(tegula.permute, *inputs, dims, target),
+        prepare=lambda inputs: functools.partial(tegula.permute, inputs[0], dims, target),
         peers=_peers(expression),
         h100_peer_us=peer_us,
     )
@@ -73,7 +73,8 @@ def _quantize(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _dequantize(codes: Tensor, scales: Tensor) -> Tensor:
-    return (codes.unflatten(-1, (-1, GROUP)).float() * scales[..., None]).to(BF16).flatten(-2)
+    groups: Tensor = codes.unflatten(-1, (-1, GROUP))
+    return (groups.float() * scales[..., None]).to(BF16).flatten(-2)
 
 
 def _group_rows(device: torch.device, height: int, width: int) -> Iterator[Row]:
@@ -86,7 +87,7 @@ def _group_rows(device: torch.device, height: int, width: int) -> Iterator[Row]:
         f"quantize_1x{GROUP}_{height}x{width}",
         Work(read=plain, written=quantized),
         inputs=lambda: (values(),),
-        prepare=lambda inputs: functools.partial(tegula.quantize, *inputs, E4M3, block=(1, GROUP)),
+        prepare=lambda inputs: functools.partial(tegula.quantize, inputs[0], E4M3, block=(1, GROUP)),
         peers=_peers(_quantize),
         h100_peer_us=119.8,
     )
@@ -94,7 +95,7 @@ def _group_rows(device: torch.device, height: int, width: int) -> Iterator[Row]:
         f"dequantize_1x{GROUP}_{height}x{width}",
         Work(read=quantized, written=plain),
         inputs=lambda: tegula.quantize(values(), E4M3, block=(1, GROUP)),
-        prepare=lambda inputs: functools.partial(tegula.dequantize, *inputs, BF16, block=(1, GROUP)),
+        prepare=lambda inputs: functools.partial(tegula.dequantize, inputs[0], inputs[1], BF16, block=(1, GROUP)),
         peers=_peers(_dequantize),
         h100_peer_us=122.3,
     )
