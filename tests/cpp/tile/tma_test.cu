@@ -127,6 +127,38 @@ TEST_F(KernelTest, MulticastReachesEachBlockOfItsCluster) {
   for (int i = 0; i < 8 * tile; ++i) ASSERT_EQ(out[i], source[i / tile / 2 * tile + i % tile]) << i;
 }
 
+// The barrier is looked at before its load starts, and then polled.
+struct Poll {
+  static constexpr int threads = warp_size;
+
+  const int* source;
+  int* out;
+
+  TEGULA_DEVICE void operator()() const {
+    const SharedArray<int> words{shared_memory()};
+    const Barrier landed{words.at(threads)};
+    if (thread_index() == 0) landed.init(1);
+    fence_shared_for_async();
+    sync_block();
+    const bool too_early = landed.is_over(0);
+    sync_block();
+    if (elect_lane()) {
+      landed.arrive_and_expect(4 * threads);
+      bulk_load(words.base, source, 4 * threads, landed);
+    }
+    while (!landed.is_over(0)) {
+    }
+    store_global(out + thread_index(), too_early ? 0 : words.load(thread_index()));
+  }
+};
+
+TEST_F(KernelTest, APolledPhaseIsOverOnceItsLoadHasLanded) {
+  const Buffer<int> source(warp_size, random_bits(1));
+  const Buffer<int> out(warp_size);
+  run(Poll{source.data(), out.data()}, {.shared_bytes = 256});
+  EXPECT_TRUE(std::ranges::equal(out, source));
+}
+
 // One warp loads rows into a ring, and two keep running sums of them, which leave by bulk stores.
 template <bool ArriveByWarp>
 struct Ring {

@@ -44,14 +44,26 @@ inline void barrier_arrive_after_copies(Shared barrier) {
     settle(state);
     suspend({"the mbarrier at byte", static_cast<int>(barrier.address - shared_start)});
   }
+  self->failed_tests = 0;
   Clock& known = self->warp->known;
   if (known[state.actor] < state.phase) known.merge(state.completed);
 }
 
-inline bool barrier_test(Shared barrier, int parity) {
-  if (static_cast<int>(host::barrier_at(*host::self->block, barrier).phase % 2) == parity) return false;
-  barrier_wait(barrier, parity);
-  return true;
+/// A glance does not make loads land. A thread that keeps looking is waiting for them, and gives way.
+[[gnu::noinline]] inline bool barrier_test(Shared barrier, int parity) {
+  using namespace host;
+  constexpr int glances = 64;
+  MemoryBarrier& state = barrier_at(*self->block, barrier);
+  if (static_cast<int>(state.phase % 2) != parity) {
+    if (self->failed_tests >= glances) machine->progressed = true;
+    barrier_wait(barrier, parity);
+    return true;
+  }
+  if (++self->failed_tests >= glances) {
+    settle(state, true);
+    give_way();
+  }
+  return false;
 }
 
 }  // namespace arch

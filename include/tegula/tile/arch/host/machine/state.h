@@ -92,6 +92,7 @@ struct Thread {
   std::vector<Product> products;  ///< Not yet committed.
   uint32_t cluster_arrivals = 0;
   int polls = 0;
+  int failed_tests = 0;  ///< Of mbarriers, since it last passed one.
 };
 
 /// An instruction that all lanes of a warp run together. The last to arrive calls `run`, which returns whether the
