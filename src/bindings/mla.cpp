@@ -63,6 +63,7 @@ void merge_attention(ffi::Array<ffi::Any> outs, ffi::Array<ffi::Any> lses, AnyVi
     refuse("merge_attention", "lses must have an entry for each of the ", outs.size(), " outs, found ", lses.size());
   }
   std::vector<PartialAttention> parts;
+  parts.reserve(outs.size());
   for (int64_t part = 0; part < std::ssize(outs); ++part) {
     parts.push_back({call.tensor("each part's out", outs[part]), call.tensor("each part's lse", lses[part])});
   }

@@ -122,7 +122,7 @@ class Summer {
   TEGULA_DEVICE void write(Sums& sums) const {
     const Piece piece = current_piece();
 
-    if (uniform(piece.is_whole()) != 0) {
+    if (uniform(piece.is_whole() ? 1 : 0) != 0) {
       Loop::ended().wait(at_.piece);
       PerQuery factors;
       for_each(factors, [&](auto row, float& factor) {

@@ -185,7 +185,7 @@ TEGULA_DEVICE Share choose_stretch(const Split& split, Costs totals) {
     const int pairs = tile::block_count() / 2;
     const float work = 2.6F * static_cast<float>(prefix_total);
     const float part = quick_divide(work, work + static_cast<float>(total));
-    const int prefix_pairs = within(static_cast<int>(part * static_cast<float>(pairs) + 0.5F), 1, pairs - 1);
+    const int prefix_pairs = within(static_cast<int>(rintf(part * static_cast<float>(pairs))), 1, pairs - 1);
     gangs = 2 * (pairs - prefix_pairs);
     of_prefix = gang >= gangs;
     if (of_prefix) {
