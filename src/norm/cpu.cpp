@@ -1,0 +1,91 @@
+// The norm on a CPU. A group is read twice: for its sums, and then from the cache.
+#include <algorithm>
+
+#include "tegula/math/integer.h"
+
+#include "cpu/channels.h"
+#include "cpu/kernel.h"
+#include "norm/problem.h"
+
+namespace tegula::norm::inline TEGULA_CPU_LEVEL {
+namespace {
+
+using cpu::Channels;
+using cpu::Floats;
+
+template <class AnyProblem, class Visit>
+void for_each_piece(const AnyProblem& p, int row, int group, Visit visit) {
+  const int end = (group + 1) * p.group_size;
+  for (Channels at{group * p.group_size, end}; at.first < end; at.first += Channels::width) {
+    Piece<Channels> piece;
+    piece.fetch(p, at, row);
+    visit(at, piece);
+  }
+}
+
+// It does not depend on the number of threads, so the sums do not either.
+int part_count(const Problem& p) { return std::min(64, ceil_div(p.rows, 8)); }
+
+template <class Visit>
+void for_each_group(const Problem& p, Visit visit) {
+  const int parts = part_count(p);
+  cpu::for_each_task(parts, 1.0 * p.rows * p.groups * p.group_size, [&](int64_t part, int /*thread*/) {
+    for (int64_t row = part * p.rows / parts; row < (part + 1) * p.rows / parts; ++row) {
+      for (int group = 0; group < p.groups; ++group) visit(static_cast<int>(part), static_cast<int>(row), group);
+    }
+  });
+}
+
+void run_forward(const Problem& p, const Resources& /*resources*/) {
+  for_each_group(p, [&](int /*part*/, int row, int group) {
+    Floats squares{};
+    for_each_piece(p, row, group, [&](Channels /*at*/, const auto& piece) { squares += piece.squares(p); });
+    const float scale = p.scale(Channels::total(squares));
+    for_each_piece(p, row, group, [&](Channels at, const auto& piece) { piece.write(p, at, row, scale); });
+  });
+}
+
+size_t backward_workspace(const BackwardProblem& p, const DeviceInfo& /*device*/) {
+  return p.sums(part_count(p)).bytes();
+}
+
+void run_backward(const BackwardProblem& p, const Resources& resources) {
+  const PartialSums sums = p.sums(part_count(p), resources.workspace);
+  std::fill_n(sums.data, sums.bytes() / sizeof(float), 0.0F);
+  for_each_group(p, [&](int part, int row, int group) {
+    Floats squares{};
+    Floats products{};
+    for_each_piece(p, row, group, [&](Channels at, const auto& piece) {
+      squares += piece.squares(p);
+      products += piece.products(p, at);
+    });
+    const float scale = p.scale(Channels::total(squares));
+    const float product = Channels::total(products);
+    for_each_piece(p, row, group, [&](Channels at, const auto& piece) {
+      const Floats term = piece.write_gradients(p, at, row, scale, product, sums.line(part, 1));
+      at.store_floats(sums.line(part, 0), at.load_floats(sums.line(part, 0)) + term);
+    });
+  });
+  sums.add_up_on_cpu();
+}
+
+constexpr Kernel<Problem> forward_cpu{.name = name_of(cpu::level), .device = DeviceKind::cpu, .run = run_forward};
+constexpr Kernel<BackwardProblem> backward_cpu{
+    .name = name_of(cpu::level), .device = DeviceKind::cpu, .workspace = backward_workspace, .run = run_backward};
+
+}  // namespace
+}  // namespace tegula::norm::inline TEGULA_CPU_LEVEL
+
+namespace tegula::cpu {
+
+template <>
+const Kernel<norm::Problem>* kernel<norm::Problem, level>() {
+  return &norm::forward_cpu;
+}
+
+template <>
+const Kernel<norm::BackwardProblem>* kernel<norm::BackwardProblem, level>() {
+  return &norm::backward_cpu;
+}
+
+}  // namespace tegula::cpu

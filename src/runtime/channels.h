@@ -1,0 +1,163 @@
+// Neighbouring channels that one GPU thread works on. cpu/channels.h has the same interface for a CPU's vectors, so
+// arithmetic that is written on it serves both.
+#pragma once
+
+#include <bit>
+
+#include "tegula/math/exponential.h"
+#include "tegula/tile/tile.h"
+
+#include "runtime/view.h"
+
+namespace tegula::gpu {
+
+/// Floats with arithmetic element by element.
+template <int Count>
+struct Floats {
+  float values[Count];
+
+  template <class Element>
+  TEGULA_DEVICE static Floats generate(Element element) {
+    Floats result;
+    TEGULA_UNROLL
+    for (int i = 0; i < Count; ++i) result.values[i] = element(i);
+    return result;
+  }
+
+  TEGULA_DEVICE float operator[](int i) const { return values[i]; }
+  TEGULA_DEVICE Floats operator+(const Floats& b) const {
+    return generate([&](int i) { return values[i] + b[i]; });
+  }
+  TEGULA_DEVICE Floats operator-(const Floats& b) const {
+    return generate([&](int i) { return values[i] - b[i]; });
+  }
+  TEGULA_DEVICE Floats operator*(const Floats& b) const {
+    return generate([&](int i) { return values[i] * b[i]; });
+  }
+  TEGULA_DEVICE Floats operator*(float b) const {
+    return generate([&](int i) { return values[i] * b; });
+  }
+};
+
+/// 16 bytes of T along the last axis of tensors that `fit`; or, if T is void, one element of any type and strides.
+/// Functions take the indices of the other axes.
+template <class T>
+struct Channels {
+  static constexpr bool is_wide = !std::is_void_v<T>;
+  static constexpr int width = !is_wide ? 1 : Half<T> ? 8 : 4;
+  using Values = Floats<width>;
+  using Raw = tile::Vector<uint32_t, is_wide ? 4 : 1>;
+
+  int first;
+
+  /// A thread waits only at `widen`, so it can have several loads in flight.
+  template <int Rank, class... Index>
+  [[nodiscard]] TEGULA_DEVICE Raw fetch(const View<Rank>& view, Index... index) const {
+    if constexpr (is_wide) {
+      return tile::load_global(reinterpret_cast<const Raw*>(view.template at<T>(index...) + first));
+    } else {
+      return std::bit_cast<Raw>(view.load(index..., first));
+    }
+  }
+
+  template <int Rank, class... Index>
+  TEGULA_DEVICE void prefetch(const View<Rank>& view, Index... index) const {
+    if constexpr (is_wide) tile::prefetch_global(view.template at<T>(index...) + first);
+  }
+
+  TEGULA_DEVICE static Values widen(const Raw& raw) {
+    return Values::generate([&](int i) {
+      if constexpr (Half<T>) {
+        return i % 2 == 0 ? unpack<T>(raw[i / 2]).first : unpack<T>(raw[i / 2]).second;
+      } else {
+        return std::bit_cast<float>(raw[i]);
+      }
+    });
+  }
+
+  template <int Rank, class... Index>
+  TEGULA_DEVICE void store(const View<Rank>& view, const Values& values, Index... index) const {
+    if constexpr (is_wide) {
+      Raw raw;
+      TEGULA_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        if constexpr (Half<T>) {
+          raw[i] = pack<T>(values[2 * i], values[2 * i + 1]);
+        } else {
+          raw[i] = std::bit_cast<uint32_t>(values[i]);
+        }
+      }
+      tile::store_global(reinterpret_cast<Raw*>(view.template at<T>(index...) + first), raw);
+    } else {
+      view.store(values[0], index..., first);
+    }
+  }
+
+  /// A vector of channels in T or float32. One that was not given is zeros.
+  [[nodiscard]] TEGULA_DEVICE Values parameter(const View<1>& view) const {
+    if (!view) return {};
+    if (Half<T> && view.dtype == DType::f32) return load_floats(view.at<float>());
+    return widen(fetch(view));
+  }
+
+  /// These two take a dense, aligned row of all channels.
+  [[nodiscard]] TEGULA_DEVICE Values load_floats(const float* row) const {
+    Run runs[width / run];
+    TEGULA_UNROLL
+    for (int i = 0; i < width / run; ++i) runs[i] = tile::load_global(reinterpret_cast<const Run*>(row + first) + i);
+    return Values::generate([&](int i) { return runs[i / run][i % run]; });
+  }
+
+  TEGULA_DEVICE void store_floats(float* row, const Values& values) const {
+    TEGULA_UNROLL
+    for (int i = 0; i < width / run; ++i) {
+      Run part;
+      TEGULA_UNROLL
+      for (int j = 0; j < run; ++j) part[j] = values[i * run + j];
+      tile::store_global(reinterpret_cast<Run*>(row + first) + i, part);
+    }
+  }
+
+  /// From a tensor of any type, in which channel c is element `offset + c * stride`.
+  template <int Rank>
+  [[nodiscard]] TEGULA_DEVICE Values gather(const View<Rank>& view, int64_t offset, int64_t stride) const {
+    const int64_t start = offset + first * stride;
+    if (view.dtype == DType::f32) {
+      return Values::generate([&](int i) { return view.template at<float>()[start + i * stride]; });
+    }
+    return Values::generate([&](int i) { return view.widen(view.template at<uint16_t>()[start + i * stride]); });
+  }
+
+  TEGULA_DEVICE static Values sigmoid(const Values& x) {
+    return Values::generate([&](int i) { return tegula::sigmoid(x[i]); });
+  }
+
+  TEGULA_DEVICE static float total(const Values& values) {
+    float sum = values[0];
+    TEGULA_UNROLL
+    for (int i = 1; i < width; ++i) sum += values[i];
+    return sum;
+  }
+
+ private:
+  static constexpr int run = is_wide ? 4 : 1;
+  using Run = tile::Vector<float, run>;
+};
+
+/// Whether 16-byte accesses reach a tensor's channels, which come in runs of `count`. An absent tensor fits.
+template <int Rank>
+bool fits(const View<Rank>& view, int count) {
+  int64_t offsets = count;
+  for (int axis = 0; axis < Rank - 1; ++axis) offsets |= view.strides[axis];
+  const auto bytes = static_cast<uintptr_t>(offsets) * size_of(view.dtype) | reinterpret_cast<uintptr_t>(view.data);
+  return !view || (view.strides[Rank - 1] == 1 && bytes % 16 == 0);
+}
+
+/// Calls `body.operator()<Channels<T>>()`, with the wide form of `dtype` if `wide`.
+template <class Body>
+decltype(auto) with_channels(DType dtype, bool wide, Body&& body) {
+  if (!wide) return body.template operator()<Channels<void>>();
+  return with_float_type(dtype, [&]<class T>() { return body.template operator()<Channels<T>>(); });
+}
+
+}  // namespace tegula::gpu
