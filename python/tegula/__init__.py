@@ -3,6 +3,8 @@
 from tegula import compat as compat
 from tegula._info import build_info as build_info
 from tegula._info import kernels as kernels
+from tegula.conv import causal_conv as causal_conv
+from tegula.conv import causal_conv_step as causal_conv_step
 from tegula.layout import convert as convert
 from tegula.layout import dequantize as dequantize
 from tegula.layout import permute as permute

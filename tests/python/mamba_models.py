@@ -35,9 +35,10 @@ def counted_calls():
 
 
 def stock_code(model):
-    """Puts back the plain PyTorch functions that transformers replaced with mamba_ssm's."""
+    """Puts back the plain PyTorch functions that transformers replaced with the stand-ins'."""
     module = sys.modules[type(model).__module__]
     names = [name for name in vars(module) if name.endswith(("_chunk_scan", "_selective_state_update"))]
+    names += ["causal_conv1d_fn", "causal_conv1d_update"]
     return mock.patch.multiple(module, **{name: getattr(module, name).__wrapped__ for name in names})
 
 
@@ -72,6 +73,7 @@ def main(device):
     config = transformers.Mamba2Config(**sizes, num_heads=4, head_dim=64, state_size=128, n_groups=2, chunk_size=32)
     model = transformers.Mamba2ForCausalLM(config).to(device).eval()
     calls = {"run_ssd_scan": 2 * LAYERS, "run_ssd_step": 3 * LAYERS}
+    calls |= {"run_causal_conv": 2 * LAYERS, "run_causal_conv_step": 3 * LAYERS}
     compare(model, [PROMPT, 1, 1, 9, 1], calls, 1e-4)
 
     # There is no backward pass yet, and training must say so.
@@ -84,7 +86,8 @@ def main(device):
 
     # Mamba-1 keeps its own scan, and takes our step.
     model = transformers.MambaForCausalLM(transformers.MambaConfig(**sizes)).to(device).eval()
-    compare(model, [5, 1, 1], {"run_ssd_step": 2 * LAYERS}, 1e-4)
+    calls = {"run_causal_conv": LAYERS, "run_causal_conv_step": 2 * LAYERS, "run_ssd_step": 2 * LAYERS}
+    compare(model, [5, 1, 1], calls, 1e-4)
 
 
 if __name__ == "__main__":

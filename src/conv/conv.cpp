@@ -1,0 +1,182 @@
+#include "tegula/conv.h"
+
+#include "conv/cpu_states.h"
+#include "conv/problem.h"
+#include "cpu/level.h"
+#include "runtime/operands.h"
+
+namespace tegula {
+namespace {
+
+using conv::BackwardProblem;
+using conv::Filter;
+using conv::Pool;
+using conv::Problem;
+using conv::StepProblem;
+
+const Operation<Problem> forward_kernels("causal_conv",
+                                         {
+#if TEGULA_WITH_GPU
+                                             &conv::forward_gpu,
+#endif
+                                         },
+                                         cpu::kernels<Problem>());
+
+const Operation<BackwardProblem> backward_kernels("causal_conv_backward",
+                                                  {
+#if TEGULA_WITH_GPU
+                                                      &conv::backward_gpu,
+#endif
+                                                  },
+                                                  cpu::kernels<BackwardProblem>());
+
+const Operation<StepProblem> step_kernels("causal_conv_step",
+                                          {
+#if TEGULA_WITH_GPU
+                                              &conv::step_gpu,
+#endif
+                                          },
+                                          {&conv::step_cpu});
+
+constexpr int most_tokens = 1 << 29;
+
+Argument read_indices(Operands& operands, std::string_view name, const Tensor& tensor,
+                      std::initializer_list<Axis> axes) {
+  return operands.read(name, tensor).dtype({DType::i32, DType::i64}).shape(axes);
+}
+
+Filter read_filter(Operands& operands, const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias,
+                   bool silu) {
+  const Argument input = operands.read_floats("x", x).shape({{"batch"}, {"length"}, {"channels"}});
+  const int channels = counted(input, "channels", x.shape[2], 1 << 24);
+  if (channels == 0) input.refuse("must have at least 1 channel, found 0");
+  const int batch = counted(input, "rows", x.shape[0], most_tokens);
+  const int length = counted(input, "tokens a row", x.shape[1], most_tokens / std::max(batch, 1));
+  const Argument taps = operands.read_floats("weight", weight).shape({{"channels", channels}, {"width"}});
+  const int64_t width = weight.shape[1];
+  if (width < 2 || width > conv::most_width)
+    taps.refuse("must have a width of 2 to ", conv::most_width, ", found ", width);
+  if (bias) operands.read_floats("bias", *bias).shape({{"channels", channels}});
+  return {.batch = batch,
+          .length = length,
+          .channels = channels,
+          .width = static_cast<int>(width),
+          .silu = silu,
+          .x = View<3>(x),
+          .weight = View<2>(weight),
+          .bias = View<1>(bias)};
+}
+
+// The shape that a pool must have. Without slots, it has one state for each of `entries`.
+struct PoolShape {
+  Axis entries;
+  Axis slots;
+  Axis channels;
+  Axis history;
+};
+
+Pool read_pool(Operands& operands, std::string_view name, const Tensor& states, std::string_view slots_name,
+               const std::optional<Tensor>& slots, const PoolShape& shape, int64_t pad_slot) {
+  const Argument argument =
+      operands.read_floats(name, states).shape({slots ? Axis{"slots"} : shape.entries, shape.channels, shape.history});
+  Pool pool{.states = View<4>(states), .slots = View<1>(slots), .pad_slot = pad_slot};
+  pool.entries = pool.size = counted(argument, "slots", states.shape[0]);
+  if (slots)
+    pool.entries = counted(read_indices(operands, slots_name, *slots, {shape.slots}), "entries", slots->shape[0]);
+  return pool;
+}
+
+PoolShape pool_shape(const CausalConv& conv, const Problem& p) {
+  const Axis entries = conv.cu_seqlens ? Axis{"sequences", p.sequences} : Axis{"batch", p.batch};
+  return {entries, conv.seq_idx ? Axis{"sequences"} : entries, {"channels", p.channels}, {"width - 1", p.width - 1}};
+}
+
+Pool read_states(Operands& operands, const CausalConv& conv, const Problem& p, std::string_view name,
+                 std::string_view slots_name, const std::optional<StatePool>& given) {
+  if (!given) return {};
+  const Pool pool =
+      read_pool(operands, name, given->states, slots_name, given->slots, pool_shape(conv, p), conv.pad_slot);
+
+  // With no tokens there is no label to read, so none that names a slot.
+  return conv.seq_idx && given->slots && (p.tokens() == 0 || pool.entries == 0) ? Pool{} : pool;
+}
+
+Problem read_inputs(Operands& operands, const CausalConv& conv) {
+  Problem p{read_filter(operands, conv.x, conv.weight, conv.bias, conv.silu)};
+  if (conv.cu_seqlens) {
+    const Argument starts = read_indices(operands, "cu_seqlens", *conv.cu_seqlens, {{"sequences + 1"}});
+    p.sequences = counted(starts, "entries", conv.cu_seqlens->shape[0]) - 1;
+    if (p.sequences < 0) starts.refuse("must have at least 1 entry, found 0");
+    if (p.batch != 1) starts.refuse("needs a batch of 1, found ", p.batch);
+    if (conv.seq_idx) starts.refuse("must not be given together with seq_idx, found both");
+    p.cu_seqlens = View<1>(conv.cu_seqlens);
+  }
+  if (conv.seq_idx) read_indices(operands, "seq_idx", *conv.seq_idx, {{"batch", p.batch}, {"length", p.length}});
+  if (p.length > 0) p.seq_idx = View<2>(conv.seq_idx);
+  p.initial = read_states(operands, conv, p, "initial_states", "initial_slots", conv.initial);
+  return p;
+}
+
+BackwardProblem backward_problem(const CausalConv& conv, const CausalConvGradients& gradients) {
+  Operands operands("causal_conv_backward", conv.x);
+  Problem p = read_inputs(operands, conv);
+  operands.read_like("dout", gradients.out, conv.x);
+  p.out = View<3>(gradients.out);
+  if (gradients.final) read_pool(operands, "dfinal", *gradients.final, "", {}, pool_shape(conv, p), conv.pad_slot);
+  operands.write_like("dx", gradients.x, conv.x);
+  operands.write_like("dweight", gradients.weight, conv.weight);
+  operands.write_like("dbias", gradients.bias, conv.bias);
+  if (gradients.initial) {
+    if (!conv.initial || conv.initial->slots) {
+      refuse("causal_conv_backward", "dinitial needs initial_states without initial_slots, found otherwise");
+    }
+    operands.write_like("dinitial", *gradients.initial, conv.initial->states);
+  }
+  return {p,
+          View<3>(gradients.x),
+          View<2>(gradients.weight),
+          View<1>(gradients.bias),
+          View<3>(gradients.initial),
+          View<3>(gradients.final)};
+}
+
+}  // namespace
+
+void causal_conv(const CausalConv& conv, const Tensor& out, const std::optional<StatePool>& final,
+                 const Context& context) {
+  Operands operands("causal_conv", conv.x);
+  Problem p = read_inputs(operands, conv);
+  operands.write_like("out", out, conv.x);
+  p.out = View<3>(out);
+  p.final = read_states(operands, conv, p, "final_states", "final_slots", final);
+  if (final) operands.write("final_states", final->states, conv.initial ? &conv.initial->states : nullptr);
+  forward_kernels.run(p, conv.x.device, context);
+}
+
+size_t causal_conv_backward_workspace(const CausalConv& conv, const CausalConvGradients& gradients,
+                                      std::string_view kernel) {
+  return backward_kernels.workspace(backward_problem(conv, gradients), conv.x.device, kernel);
+}
+
+void causal_conv_backward(const CausalConv& conv, const CausalConvGradients& gradients, const Context& context) {
+  backward_kernels.run(backward_problem(conv, gradients), conv.x.device, context);
+}
+
+void causal_conv_step(const CausalConvStep& step, const Context& context) {
+  Operands operands("causal_conv_step", step.x);
+  StepProblem p{read_filter(operands, step.x, step.weight, step.bias, step.silu)};
+  const Axis batch{"batch", p.batch};
+  if (step.positions) read_indices(operands, "positions", *step.positions, {batch});
+  p.positions = View<1>(step.positions);
+  const PoolShape shape{batch, batch, {"channels", p.channels}, {"size"}};
+  p.pool = read_pool(operands, "state", step.state, "slots", step.slots, shape, step.pad_slot);
+  const Argument state("causal_conv_step", "state", step.state);
+  p.size = counted(state, "inputs a channel", step.state.shape[2], most_tokens);
+  if (p.size < p.width - 1) state.refuse("must hold at least ", p.width - 1, " inputs a channel, found ", p.size);
+  operands.write("state", step.state);
+  operands.write_like("out", step.out, step.x);
+  p.out = View<3>(step.out);
+  step_kernels.run(p, step.x.device, context);
+}
+
+}  // namespace tegula

@@ -1,0 +1,182 @@
+// The convolution's main loops, for any device. A few channels walk along a range of tokens with the filter's window in
+// registers, so each input is loaded once. Sequences are cut apart outside the inner loops.
+#pragma once
+
+#include "conv/problem.h"
+
+namespace tegula::conv {
+
+/// Tokens whose loads are in flight while as many others are worked on.
+constexpr int depth = 4;
+
+/// The last few values of something, oldest first.
+template <class Values>
+struct History {
+  Values values[most_history] = {};
+
+  TEGULA_DEVICE void push(const Values& newest) {
+    TEGULA_UNROLL
+    for (int k = 0; k + 1 < most_history; ++k) values[k] = values[k + 1];
+    values[most_history - 1] = newest;
+  }
+};
+
+/// Calls `use(token, fetch(token))` in order, and fetches ahead. `use` is also called for up to `depth - 1` tokens past
+/// `last`. From `readable` on, it gets zeros.
+template <class Fetch, class Use>
+TEGULA_DEVICE void stream_tokens(int first, int readable, int last, Fetch fetch, Use use) {
+  using Raw = decltype(fetch(0));
+  Raw next[depth];
+  const auto fetch_from = [&](int token) {
+    TEGULA_UNROLL
+    for (int i = 0; i < depth; ++i) {
+      next[i] = Raw{};
+      if (token + i < readable) next[i] = fetch(token + i);
+    }
+  };
+  fetch_from(first);
+  TEGULA_NO_UNROLL
+  for (int token = first; token < last; token += depth) {
+    Raw current[depth];
+    TEGULA_UNROLL
+    for (int i = 0; i < depth; ++i) current[i] = next[i];
+    fetch_from(token + depth);
+    TEGULA_UNROLL
+    for (int i = 0; i < depth; ++i) use(token + i, current[i]);
+  }
+}
+
+template <class Channels>
+class Walk {
+ public:
+  using Values = Channels::Values;
+
+  /// A narrower filter gets zeros for its oldest taps.
+  TEGULA_DEVICE Walk(const Problem& p, Channels at) : at_(at) {
+    TEGULA_UNROLL
+    for (int k = 0; k < most_width; ++k) {
+      const int tap = k - (most_width - p.width);
+      if (tap >= 0) weights_[k] = at.gather(p.weight, p.weight.offset(0, tap), p.weight.strides[0]);
+    }
+    if (p.bias) bias_ = at.gather(p.bias, 0, p.bias.strides[0]);
+  }
+
+  /// Takes part `part` of `parts` of all the tokens.
+  TEGULA_DEVICE void forward(const Problem& p, int part, int parts) const {
+    for_each_stretch(p, p.out, part, parts, [&](const Sequence& sequence, int first, int last) {
+      History<Values> inputs = history(p, sequence, first);
+      const auto fetch = [&](int token) { return at_.fetch(p.x, sequence.row, token); };
+      stream_tokens(first, last, last, fetch, [&](int token, const Channels::Raw& raw) {
+        const Values x = Channels::widen(raw);
+        Values out = sum(inputs, x);
+        if (p.silu) out = out * Channels::sigmoid(out);
+        if (token < last) at_.store(p.out, out, sequence.row, token);
+        inputs.push(x);
+      });
+    });
+  }
+
+  TEGULA_DEVICE void backward(const BackwardProblem& p, int part, const PartialSums& sums) const {
+    Values totals[most_width + 1] = {};
+    for_each_stretch(p, p.dx, part, sums.parts, [&](const Sequence& sequence, int first, int last) {
+      differentiate(p, sequence, first, last, totals);
+    });
+    TEGULA_UNROLL
+    for (int k = 0; k <= most_width; ++k) {
+      const int line = k - (most_width - p.width);
+      if (line >= 0 && line < sums.lines()) at_.store_floats(sums.line(part, line), totals[k]);
+    }
+  }
+
+ private:
+  struct Pair {
+    Channels::Raw x;
+    Channels::Raw dout;
+  };
+
+  // Calls `visit(sequence, first, last)` for each sequence's share of a part, and gives gaps zeros in `written`.
+  template <class Visit>
+  TEGULA_DEVICE void for_each_stretch(const Problem& p, const View<3>& written, int part, int parts,
+                                      Visit visit) const {
+    const int size = (p.tokens() - 1) / parts + 1;
+    const int stop = p.tokens() - part * size < size ? p.tokens() : (part + 1) * size;
+    TEGULA_NO_UNROLL
+    for (int position = part * size; position < stop;) {
+      const int row = position / p.length;
+      const int first = position - row * p.length;
+      const int limit = stop - row * p.length;
+      const Sequence sequence = p.around(row, first, limit + most_history);
+      const int last = sequence.end < limit ? sequence.end : limit;
+      if (sequence.is_gap) {
+        TEGULA_NO_UNROLL
+        for (int token = first; token < last; ++token) at_.store(written, Values{}, row, token);
+      } else {
+        visit(sequence, first, last);
+      }
+      position += last - first;
+    }
+  }
+
+  [[nodiscard]] TEGULA_DEVICE History<Values> history(const Problem& p, const Sequence& sequence, int first) const {
+    History<Values> inputs;
+    TEGULA_UNROLL
+    for (int k = 0; k < most_history; ++k) {
+      const int token = first - most_history + k;
+      const int place = token - sequence.begin + p.width - 1;
+      if (token >= sequence.begin) {
+        inputs.values[k] = Channels::widen(at_.fetch(p.x, sequence.row, token));
+      } else if (sequence.slot != no_slot && place >= 0) {
+        const View<4>& states = p.initial.states;
+        inputs.values[k] = at_.gather(states, states.offset(sequence.slot, 0, place), states.strides[1]);
+      }
+    }
+    return inputs;
+  }
+
+  [[nodiscard]] TEGULA_DEVICE Values sum(const History<Values>& inputs, const Values& x) const {
+    Values total = bias_;
+    TEGULA_UNROLL
+    for (int k = 0; k < most_history; ++k) total = total + weights_[k] * inputs.values[k];
+    return total + weights_[most_history] * x;
+  }
+
+  // An input's gradient needs those of the next three sums, so the walk goes that far past `last`, and dx trails it.
+  TEGULA_DEVICE void differentiate(const BackwardProblem& p, const Sequence& sequence, int first, int last,
+                                   Values (&totals)[most_width + 1]) const {
+    const int stop = last + most_history;
+    const int readable = sequence.end < stop ? sequence.end : stop;
+    History<Values> inputs = history(p, sequence, first);
+    History<Values> dsums;
+    const auto fetch = [&](int token) {
+      return Pair{at_.fetch(p.x, sequence.row, token), at_.fetch(p.out, sequence.row, token)};
+    };
+    stream_tokens(first, readable, stop, fetch, [&](int token, const Pair& raw) {
+      const Values x = Channels::widen(raw.x);
+      Values dsum = Channels::widen(raw.dout);
+      if (p.silu) {
+        const Values total = sum(inputs, x);
+        const Values sigmoid = Channels::sigmoid(total);
+        const Values out = total * sigmoid;
+        dsum = dsum * (sigmoid + (out - out * sigmoid));
+      }
+      if (token < last) {
+        TEGULA_UNROLL
+        for (int k = 0; k < most_history; ++k) totals[k] = totals[k] + dsum * inputs.values[k];
+        totals[most_history] = totals[most_history] + dsum * x;
+        totals[most_width] = totals[most_width] + dsum;
+      }
+      Values dx = weights_[0] * dsum;
+      TEGULA_UNROLL
+      for (int k = 1; k < most_width; ++k) dx = dx + weights_[k] * dsums.values[most_history - k];
+      if (token >= first + most_history && token < stop) at_.store(p.dx, dx, sequence.row, token - most_history);
+      inputs.push(x);
+      dsums.push(dsum);
+    });
+  }
+
+  Channels at_;
+  Values weights_[most_width] = {};
+  Values bias_ = {};
+};
+
+}  // namespace tegula::conv
