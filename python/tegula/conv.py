@@ -25,7 +25,7 @@ def causal_conv(
     pad_slot: int = -1,
     kernel: str | None = None,
 ) -> Tensor:
-    """Convolve each channel along its sequence, and return a tensor like `x`, with its axes in the same order in memory.
+    """Convolve each channel along its sequence, and return a tensor like `x`, with the same order of axes in memory.
 
         out[t] = silu(bias + sum(weight[k] * x[t - (width - 1) + k] for k in range(width)))
 

@@ -20,7 +20,7 @@ def packages() -> list[str]:
 
 
 def install(*names: str) -> None:
-    """Make `import flash_mla` and `import mamba_ssm` give tegula's kernels, for the rest of this process.
+    """Make `flash_mla`, `mamba_ssm` and `causal_conv1d` import as tegula's kernels, for the rest of this process.
 
     Call this before importing a model's code, which looks the packages up only once. With `names`, only those packages
     are provided. A stand-in hides an installed package of the same name.
