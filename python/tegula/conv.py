@@ -1,5 +1,6 @@
 """The causal depthwise convolution in front of a Mamba scan: over whole sequences, and as a step for decoding."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -55,7 +56,8 @@ def causal_conv(
         raise ValueError("causal_conv: initial_states must not require a gradient if initial_slots is given")
     if initial_states is not None and final_states is not None:
         initial_states = initial_states.clone()  # The backward pass reads it, and the two may be one tensor.
-    out, final = _CausalConv.apply(x, weight, bias, initial_states, *indices, (final_states, final_slots), options)
+    apply: Callable[..., tuple[Tensor, Tensor | None]] = _CausalConv.apply
+    out, final = apply(x, weight, bias, initial_states, *indices, (final_states, final_slots), options)
     if final_states is not None and final is not None:
         final_states.copy_(final)
     return out[0] if packed else out

@@ -17,7 +17,7 @@ def rms_norm(
     """Define `tegula.rms_norm`."""
     gate = 1.0 if z is None else functional.silu(z.double())
     groups = (x.double() * (1.0 if norm_before_gate else gate)).unflatten(-1, (-1, group_size or x.shape[-1]))
-    out = (groups / (groups.square().mean(-1, keepdim=True) + eps).sqrt()).flatten(-2) * weight.double()
+    out: Tensor = (groups / (groups.square().mean(-1, keepdim=True) + eps).sqrt()).flatten(-2) * weight.double()
     if bias is not None:
         out = out + bias.double()
     return out * gate if norm_before_gate else out
