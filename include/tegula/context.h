@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <span>
 #include <string_view>
 
@@ -17,6 +18,10 @@ struct Context {
 
   /// Forces a kernel from `kernels()` by name. Left empty, the first one that supports the call runs.
   std::string_view kernel = {};
+
+  /// If set, and `workspace` is too small, this is called once with the bytes needed and gives the memory to use. That
+  /// saves asking the `_workspace` function, which checks the arguments a second time.
+  std::function<std::span<std::byte>(size_t)> allocate = {};
 };
 
 }  // namespace tegula

@@ -7,7 +7,6 @@
 // Head h uses group h / (heads / groups).
 #pragma once
 
-#include <functional>
 #include <limits>
 #include <optional>
 
@@ -59,10 +58,6 @@ struct SsdScan {
 
 size_t ssd_scan_workspace(const SsdScan& scan, std::string_view kernel = {});
 void ssd_scan(const SsdScan& scan, const Context& context = {});
-
-/// Both of those, with the arguments checked only once. `allocate(bytes)` gives the workspace, in place of the
-/// context's.
-void ssd_scan(const SsdScan& scan, Context context, const std::function<std::span<std::byte>(size_t)>& allocate);
 
 /// The same recurrence for the next token, or the next few, of each row, on a pool of states. Every tensor has its own
 /// type (float32, float16 or bfloat16) and any strides. The tokens axis may be left off all that have it.

@@ -18,4 +18,4 @@ def empty_gradients(*inputs: Tensor | None) -> tuple[Tensor | None, ...]:
 
 def first_order(name: str, gradients: tuple[Tensor | None, ...], inputs: Sequence[object]) -> tuple[Tensor | None, ...]:
     """Return `gradients`, tied to `inputs` so that differentiating them again raises rather than giving zeros."""
-    return forward_only(f"{name}'s gradient", lambda: gradients, *inputs)
+    return forward_only(f"{name}'s gradient", gradients, *inputs)

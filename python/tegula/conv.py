@@ -89,7 +89,7 @@ def causal_conv_step(
     out = torch.empty_like(x)
     tokens, outs = (x[:, None], out[:, None]) if x.dim() == 2 else (x, out)
     _library.native.run_causal_conv_step(state, tokens, weight, bias, outs, silu, slots, positions, pad_slot, kernel)
-    return forward_only("causal_conv_step", lambda: out, state, x, weight, bias)
+    return forward_only("causal_conv_step", out, state, x, weight, bias)
 
 
 def _forward(x: Tensor, *inputs: Tensor | None, final: tuple[Any, Any], options: tuple[Any, ...]) -> Tensor:

@@ -42,16 +42,12 @@ def permute(
         out: Where to write the result, with any strides. It must not overlap `x`.
         kernel: Forces a kernel of `tegula.kernels()`.
     """
-
-    def compute() -> Tensor:
-        sizes = x.shape
-        # Bad axes are left for the library to refuse.
-        shape = [sizes[dim] for dim in dims] if _is_permutation(dims, len(sizes)) else []
-        result = _output("permute", x, shape, dtype, out)
-        _library.native.run_permute(x, tuple(dims), result, kernel)
-        return result
-
-    return forward_only("permute", compute, x)
+    sizes = x.shape
+    # Bad axes are left for the library to refuse.
+    shape = [sizes[dim] for dim in dims] if _is_permutation(dims, len(sizes)) else []
+    result = _output("permute", x, shape, dtype, out)
+    _library.native.run_permute(x, tuple(dims), result, kernel)
+    return forward_only("permute", result, x)
 
 
 def transpose(
@@ -64,26 +60,18 @@ def transpose(
     kernel: str | None = None,
 ) -> Tensor:
     """`permute` that exchanges two axes, by default the last two."""
-
-    def compute() -> Tensor:
-        result = _output("transpose", x, _exchanged(x.shape, dim0, dim1), dtype, out)
-        _library.native.run_transpose(x, dim0, dim1, result, kernel)
-        return result
-
-    return forward_only("transpose", compute, x)
+    result = _output("transpose", x, _exchanged(x.shape, dim0, dim1), dtype, out)
+    _library.native.run_transpose(x, dim0, dim1, result, kernel)
+    return forward_only("transpose", result, x)
 
 
 def convert(
     x: Tensor, dtype: torch.dtype | None = None, *, out: Tensor | None = None, kernel: str | None = None
 ) -> Tensor:
     """`permute` that keeps the order of the axes."""
-
-    def compute() -> Tensor:
-        result = _output("convert", x, x.shape, dtype, out)
-        _library.native.run_convert(x, result, kernel)
-        return result
-
-    return forward_only("convert", compute, x)
+    result = _output("convert", x, x.shape, dtype, out)
+    _library.native.run_convert(x, result, kernel)
+    return forward_only("convert", result, x)
 
 
 def quantize(
@@ -120,22 +108,18 @@ def quantize(
     packing = _packing("quantize", format)
     if scales is not None and out_scales is not None:
         raise ValueError("quantize: out_scales must be None when scales are given, found a tensor")
-
-    def compute() -> tuple[Tensor, Tensor]:
-        shape = _exchanged(x.shape, -2, -1) if transpose else list(x.shape)
-        code_shape = [*shape[:-1], shape[-1] // 2] if packing and shape else shape
-        codes = _output("quantize", x, code_shape, torch.uint8 if isinstance(format, str) else format, out)
-        given = out_scales if scales is None else scales
-        dtype = scale_dtype or (torch.float32 if given is None else None)
-        factors = _output("quantize", x, _scale_shape(shape, rows, columns), dtype, given, name="scales")
-        _library.native.run_quantize(
-            x, _as_bytes(codes), factors, rows, columns, packing, tensor_scale, transpose, scales is not None, kernel
-        )
-        if scales is None and x.numel() == 0:
-            factors.fill_(1)
-        return codes, factors
-
-    return forward_only("quantize", compute, x, scales, tensor_scale)
+    shape = _exchanged(x.shape, -2, -1) if transpose else list(x.shape)
+    code_shape = [*shape[:-1], shape[-1] // 2] if packing and shape else shape
+    codes = _output("quantize", x, code_shape, torch.uint8 if isinstance(format, str) else format, out)
+    given = out_scales if scales is None else scales
+    dtype = scale_dtype or (torch.float32 if given is None else None)
+    factors = _output("quantize", x, _scale_shape(shape, rows, columns), dtype, given, name="scales")
+    _library.native.run_quantize(
+        x, _as_bytes(codes), factors, rows, columns, packing, tensor_scale, transpose, scales is not None, kernel
+    )
+    if scales is None and x.numel() == 0:
+        factors.fill_(1)
+    return forward_only("quantize", (codes, factors), x, scales, tensor_scale)
 
 
 def dequantize(
@@ -164,17 +148,13 @@ def dequantize(
     packing = _packing("dequantize", format or codes.dtype)
     if codes.dtype != (torch.uint8 if isinstance(format, str) else format or codes.dtype):
         raise ValueError(f"dequantize: codes must have the dtype of format {format!r}, found {codes.dtype}")
-
-    def compute() -> Tensor:
-        shape = [*codes.shape[:-1], codes.shape[-1] * 2] if packing and codes.ndim else codes.shape
-        shape = _exchanged(shape, -2, -1) if transpose else shape
-        result = _output("dequantize", codes, shape, dtype or (torch.bfloat16 if out is None else None), out)
-        _library.native.run_dequantize(
-            result, _as_bytes(codes), scales, rows, columns, packing, tensor_scale, transpose, kernel
-        )
-        return result
-
-    return forward_only("dequantize", compute, codes, scales, tensor_scale)
+    shape = [*codes.shape[:-1], codes.shape[-1] * 2] if packing and codes.ndim else codes.shape
+    shape = _exchanged(shape, -2, -1) if transpose else shape
+    result = _output("dequantize", codes, shape, dtype or (torch.bfloat16 if out is None else None), out)
+    _library.native.run_dequantize(
+        result, _as_bytes(codes), scales, rows, columns, packing, tensor_scale, transpose, kernel
+    )
+    return forward_only("dequantize", result, codes, scales, tensor_scale)
 
 
 def _output(

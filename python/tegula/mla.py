@@ -67,21 +67,18 @@ def mla_decode(
         raise ValueError(f"mla_decode: q must be a tensor, found {type(q).__name__}")
     rows = q.shape[:-1]
     if out is None:
-        out = q.new_empty((*rows, _value_width(value_width, q, cache, q_rope, cache_rope)))
+        out = q.new_empty(*rows, _value_width(value_width, q, cache, q_rope, cache_rope))
     elif value_width is not None and out.shape[-1:] != (value_width,):
         raise ValueError(f"mla_decode: out must have value_width={value_width} columns, found shape {list(out.shape)}")
     if lse is None:
         lse = q.new_empty(rows, dtype=torch.float32)
-
-    def compute() -> Any:
-        size = _library.native.mla_decode(
-            q, cache, lengths, out, lse, page_table, page_starts, query_starts, q_rope, cache_rope, causal, mask, sinks,
-            scale, empty_lse, schedule, batch_invariant, workspace, kernel, _measure,
-        )  # fmt: skip
-        return size if _measure else (out, lse)
-
-    result: tuple[Tensor, Tensor] = forward_only("mla_decode", compute, q, cache, q_rope, cache_rope, sinks)
-    return result
+    size = _library.native.mla_decode(
+        q, cache, lengths, out, lse, page_table, page_starts, query_starts, q_rope, cache_rope, causal, mask, sinks,
+        scale, empty_lse, schedule, batch_invariant, workspace, kernel, _measure,
+    )  # fmt: skip
+    if _measure:
+        return size  # type: ignore[no-any-return]
+    return forward_only("mla_decode", (out, lse), q, cache, q_rope, cache_rope, sinks)
 
 
 def _value_width(given: int | None, q: Tensor, cache: Tensor, q_rope: Tensor | None, cache_rope: Tensor | None) -> int:
@@ -94,8 +91,7 @@ def _value_width(given: int | None, q: Tensor, cache: Tensor, q_rope: Tensor | N
 
 def mla_decode_workspace(*arguments: Any, **options: Any) -> int:
     """Return the bytes of workspace that `mla_decode` needs for the same arguments. Only their layouts matter."""
-    with torch.no_grad():
-        size: Any = mla_decode(*arguments, **options, _measure=True)
+    size: Any = mla_decode(*arguments, **options, _measure=True)
     return int(size)
 
 
@@ -134,9 +130,5 @@ def merge_attention(
         first.new_empty(first.shape) if out is None else out,
         first.new_empty(first.shape[:-1], dtype=torch.float32) if lse is None else lse,
     )
-
-    def compute() -> tuple[Tensor, Tensor]:
-        _library.native.merge_attention(outs, lses, *merged)
-        return merged
-
-    return forward_only("merge_attention", compute, *outs, *lses)
+    _library.native.merge_attention(outs, lses, *merged)
+    return forward_only("merge_attention", merged, *outs, *lses)

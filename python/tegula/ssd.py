@@ -69,7 +69,7 @@ def ssd_scan(
         initial_states, initial_slots, final_states, final_slots, save_positions, saved_states, saved_slots,
         pad_slot, kernel,
     )  # fmt: skip
-    return forward_only("ssd_scan", lambda: result, x, dt, A, B, C, D, z, dt_bias, initial_states)
+    return forward_only("ssd_scan", result, x, dt, A, B, C, D, z, dt_bias, initial_states)
 
 
 def ssd_step(
@@ -117,4 +117,4 @@ def ssd_step(
         state, x, dt, A, B, C, result, D, z, dt_bias, dt_softplus, dt_min, dt_max, slots, write_slots, pad_slot,
         kernel,
     )  # fmt: skip
-    return forward_only("ssd_step", lambda: result, state, x, dt, A, B, C, D, z, dt_bias)
+    return forward_only("ssd_step", result, state, x, dt, A, B, C, D, z, dt_bias)

@@ -69,16 +69,21 @@ std::optional<Tensor> Call::optional(std::string_view name, ffi::AnyView value) 
   return tensor(name, value);
 }
 
-Context Call::context(Device device, size_t workspace_bytes) {
-  const bool on_gpu = device.kind == DeviceKind::gpu;
-  Context context{.stream = on_gpu ? TVMFFIEnvGetStream(kDLCUDA, device.index) : nullptr, .kernel = kernel()};
-  if (workspace_bytes > 0) {
-    const auto size = static_cast<int64_t>(workspace_bytes);
-    workspace_ = ffi::Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, ffi::ShapeView(&size, 1), {kDLUInt, 8, 1},
-                                           {on_gpu ? kDLCUDA : kDLCPU, device.index});
-    context.workspace = {static_cast<std::byte*>(workspace_->data_ptr()), workspace_bytes};
-  }
-  return context;
+std::optional<StatePool> Call::pool(std::string_view name, ffi::AnyView states, std::string_view slots_name,
+                                    ffi::AnyView slots) const {
+  if (states == nullptr && slots == nullptr) return std::nullopt;
+  return StatePool{tensor(name, states), optional(slots_name, slots)};
+}
+
+Context Call::context(Device device) {
+  const DLDevice place{device.kind == DeviceKind::gpu ? kDLCUDA : kDLCPU, device.index};
+  const auto allocate = [this, place](size_t bytes) {
+    const auto size = static_cast<int64_t>(bytes);
+    workspace_ = ffi::Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, ffi::ShapeView(&size, 1), {kDLUInt, 8, 1}, place);
+    return std::span(static_cast<std::byte*>(workspace_->data_ptr()), bytes);
+  };
+  void* stream = place.device_type == kDLCUDA ? TVMFFIEnvGetStream(kDLCUDA, device.index) : nullptr;
+  return {.stream = stream, .kernel = kernel(), .allocate = allocate};
 }
 
 }  // namespace tegula::bindings

@@ -12,6 +12,7 @@
 
 #include "tegula/context.h"
 #include "tegula/error.h"
+#include "tegula/ssd.h"
 #include "tegula/tensor.h"
 
 namespace tegula::bindings {
@@ -29,8 +30,12 @@ class Call {
   [[nodiscard]] std::optional<Tensor> optional(std::string_view name, ffi::AnyView value) const;
   [[nodiscard]] std::string_view kernel() const { return {kernel_.data(), kernel_.size()}; }
 
-  /// The framework's current stream on `device`, and `workspace_bytes` from its allocator that live as long as this.
-  Context context(Device device, size_t workspace_bytes = 0);
+  /// States and their slots, if either is given.
+  [[nodiscard]] std::optional<StatePool> pool(std::string_view name, ffi::AnyView states, std::string_view slots_name,
+                                              ffi::AnyView slots) const;
+
+  /// The framework's current stream on `device`, and its allocator. A workspace lives as long as this call.
+  Context context(Device device);
 
  private:
   std::string_view operation_;

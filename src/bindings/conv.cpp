@@ -7,12 +7,6 @@ namespace {
 
 using ffi::AnyView;
 
-std::optional<StatePool> pool(const Call& call, std::string_view name, AnyView states, std::string_view slots_name,
-                              AnyView slots) {
-  if (states == nullptr && slots == nullptr) return std::nullopt;
-  return StatePool{call.tensor(name, states), call.optional(slots_name, slots)};
-}
-
 CausalConv inputs(const Call& call, AnyView x, AnyView weight, AnyView bias, AnyView initial_states,
                   AnyView initial_slots, AnyView cu_seqlens, AnyView seq_idx, bool silu, int64_t pad_slot) {
   return {.x = call.tensor("x", x),
@@ -21,7 +15,7 @@ CausalConv inputs(const Call& call, AnyView x, AnyView weight, AnyView bias, Any
           .silu = silu,
           .cu_seqlens = call.optional("cu_seqlens", cu_seqlens),
           .seq_idx = call.optional("seq_idx", seq_idx),
-          .initial = pool(call, "initial_states", initial_states, "initial_slots", initial_slots),
+          .initial = call.pool("initial_states", initial_states, "initial_slots", initial_slots),
           .pad_slot = pad_slot};
 }
 
@@ -31,7 +25,7 @@ void run_causal_conv(AnyView x, AnyView weight, AnyView bias, AnyView initial_st
   Call call("causal_conv", std::move(kernel));
   const CausalConv conv =
       inputs(call, x, weight, bias, initial_states, initial_slots, cu_seqlens, seq_idx, silu, pad_slot);
-  causal_conv(conv, call.tensor("out", out), pool(call, "final_states", final_states, "final_slots", final_slots),
+  causal_conv(conv, call.tensor("out", out), call.pool("final_states", final_states, "final_slots", final_slots),
               call.context(conv.x.device));
 }
 
@@ -48,8 +42,7 @@ void run_causal_conv_backward(AnyView x, AnyView weight, AnyView bias, AnyView i
                                       .weight = call.tensor("dweight", dweight),
                                       .bias = call.optional("dbias", dbias),
                                       .initial = call.optional("dinitial", dinitial)};
-  const size_t bytes = causal_conv_backward_workspace(conv, gradients, call.kernel());
-  causal_conv_backward(conv, gradients, call.context(conv.x.device, bytes));
+  causal_conv_backward(conv, gradients, call.context(conv.x.device));
 }
 
 void run_causal_conv_step(AnyView state, AnyView x, AnyView weight, AnyView bias, AnyView out, bool silu, AnyView slots,

@@ -47,7 +47,7 @@ void run_quantize(AnyView x, AnyView codes, AnyView scales, const Length& block_
   const Tensor source = call.tensor("x", x);
   const Quantized out = quantized(call, codes, scales, block_rows, block_columns, packing, tensor_scale);
   const QuantizeOptions options{.transpose = transpose, .given_scales = given_scales};
-  quantize(source, out, options, call.context(source.device, quantize_workspace(source, out, options, call.kernel())));
+  quantize(source, out, options, call.context(source.device));
 }
 
 void run_dequantize(AnyView out, AnyView codes, AnyView scales, const Length& block_rows, const Length& block_columns,

@@ -39,9 +39,9 @@ int64_t mla_decode(AnyView q, AnyView cache, AnyView lengths, AnyView out, AnyVi
   };
   if (measure) return static_cast<int64_t>(mla_decode_workspace(decode, call.kernel()));
 
-  const std::optional<Tensor> given = call.optional("workspace", workspace);
-  Context context = call.context(decode.q.device, given ? 0 : mla_decode_workspace(decode, call.kernel()));
-  if (given) {
+  Context context = call.context(decode.q.device);
+  if (const std::optional<Tensor> given = call.optional("workspace", workspace)) {
+    context.allocate = nullptr;
     Checker("mla_decode", "q", decode.q)("workspace", *given).contiguous().apart_from("out", decode.out);
     context.workspace = {static_cast<std::byte*>(given->data),
                          static_cast<size_t>(given->elements() * size_of(given->dtype))};

@@ -35,8 +35,7 @@ void run_rms_norm_backward(AnyView x, AnyView weight, AnyView bias, AnyView z, A
                                    .weight = call.tensor("dweight", dweight),
                                    .bias = call.optional("dbias", dbias),
                                    .z = call.optional("dz", dz)};
-  const size_t bytes = rms_norm_backward_workspace(norm, gradients, call.kernel());
-  rms_norm_backward(norm, gradients, call.context(norm.x.device, bytes));
+  rms_norm_backward(norm, gradients, call.context(norm.x.device));
 }
 
 }  // namespace

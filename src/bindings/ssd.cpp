@@ -7,12 +7,6 @@ namespace {
 
 using ffi::AnyView;
 
-std::optional<StatePool> pool(const Call& call, std::string_view name, AnyView states, std::string_view slots_name,
-                              AnyView slots) {
-  if (states == nullptr && slots == nullptr) return std::nullopt;
-  return StatePool{call.tensor(name, states), call.optional(slots_name, slots)};
-}
-
 void run_ssd_scan(AnyView x, AnyView dt, AnyView A, AnyView B, AnyView C, AnyView out, AnyView D, AnyView z,
                   AnyView dt_bias, bool dt_softplus, double dt_min, double dt_max, AnyView cu_seqlens, AnyView seq_idx,
                   AnyView initial_states, AnyView initial_slots, AnyView final_states, AnyView final_slots,
@@ -34,14 +28,13 @@ void run_ssd_scan(AnyView x, AnyView dt, AnyView A, AnyView B, AnyView C, AnyVie
       .dt_max = static_cast<float>(dt_max),
       .cu_seqlens = call.optional("cu_seqlens", cu_seqlens),
       .seq_idx = call.optional("seq_idx", seq_idx),
-      .initial = pool(call, "initial_states", initial_states, "initial_slots", initial_slots),
-      .final = pool(call, "final_states", final_states, "final_slots", final_slots),
+      .initial = call.pool("initial_states", initial_states, "initial_slots", initial_slots),
+      .final = call.pool("final_states", final_states, "final_slots", final_slots),
       .save_positions = call.optional("save_positions", save_positions),
-      .saved = pool(call, "saved_states", saved_states, "saved_slots", saved_slots),
+      .saved = call.pool("saved_states", saved_states, "saved_slots", saved_slots),
       .pad_slot = pad_slot,
   };
-  ssd_scan(scan, call.context(scan.x.device),
-           [&](size_t bytes) { return call.context(scan.x.device, bytes).workspace; });
+  ssd_scan(scan, call.context(scan.x.device));
 }
 
 void run_ssd_step(AnyView state, AnyView x, AnyView dt, AnyView A, AnyView B, AnyView C, AnyView out, AnyView D,

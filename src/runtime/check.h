@@ -62,6 +62,15 @@ class Argument {
   const Tensor& tensor_;
 };
 
+/// Kernels count in 32 bits; only offsets have 64.
+constexpr int64_t most_counted = int64_t{1} << 30;
+
+/// A size that is refused if it passes `most`.
+inline int counted(const Argument& argument, std::string_view what, int64_t size, int64_t most = most_counted) {
+  if (size > most) argument.refuse("must have at most ", most, " ", what, ", found ", size);
+  return static_cast<int>(size);
+}
+
 /// Starts the checks of each argument of one call. All must be on the device of the leading argument.
 class Checker {
  public:

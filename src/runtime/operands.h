@@ -59,10 +59,4 @@ class Operands {
   std::vector<std::pair<std::string_view, const Tensor*>> seen_;
 };
 
-/// Kernels count in 32 bits; only offsets have 64.
-inline int counted(const Argument& argument, std::string_view what, int64_t size, int64_t most = int64_t{1} << 30) {
-  if (size > most) argument.refuse("must have at most ", most, " ", what, ", found ", size);
-  return static_cast<int>(size);
-}
-
 }  // namespace tegula

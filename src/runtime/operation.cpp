@@ -20,13 +20,16 @@ std::vector<KernelInfo> kernels() { return registry(); }
 
 BuildInfo build_info() { return {.version = TEGULA_VERSION, .compiler = TEGULA_COMPILER, .gpu = gpu_build()}; }
 
-void check_workspace(std::string_view operation, std::span<const std::byte> workspace, size_t needed) {
+std::byte* find_workspace(std::string_view operation, const Context& context, size_t needed) {
+  const auto workspace =
+      context.workspace.size() < needed && context.allocate ? context.allocate(needed) : context.workspace;
   if (workspace.size() < needed) {
     refuse(operation, "workspace must hold ", needed, " bytes, found ", workspace.size());
   }
   if (needed > 0 && reinterpret_cast<uintptr_t>(workspace.data()) % 16 != 0) {
     refuse(operation, "workspace must be 16-byte aligned, found address ", static_cast<const void*>(workspace.data()));
   }
+  return workspace.data();
 }
 
 void refuse_problem(std::string_view operation, std::string_view forced, const DeviceInfo& device) {

@@ -31,7 +31,7 @@ struct Kernel {
 };
 
 void register_kernel(const KernelInfo& kernel);
-void check_workspace(std::string_view operation, std::span<const std::byte> workspace, size_t needed);
+std::byte* find_workspace(std::string_view operation, const Context& context, size_t needed);
 [[noreturn]] void refuse_problem(std::string_view operation, std::string_view forced, const DeviceInfo& device);
 
 template <class Problem>
@@ -53,9 +53,9 @@ class Operation {
   void run(const Problem& problem, Device device, const Context& context) const {
     const DeviceInfo info = device_info(device);
     const auto& kernel = choose(problem, info, context.kernel);
-    if (kernel.workspace) check_workspace(name_, context.workspace, kernel.workspace(problem, info));
+    std::byte* workspace = find_workspace(name_, context, kernel.workspace ? kernel.workspace(problem, info) : 0);
     const DeviceScope scope(device);
-    kernel.run(problem, {info, context.stream, context.workspace.data(), device});
+    kernel.run(problem, {info, context.stream, workspace, device});
   }
 
  private:

@@ -104,13 +104,14 @@ Schedule fastest_schedule(const Sizes& sizes) {
     consider(whole);
     const int left_over = whole.whole_units % sizes.multiprocessors;
     if (left_over == 0) continue;
-    // Segment counts that fill two waves, one, a half and so on; piece counts that fill one.
+    // Segment counts that fill two waves, one, a half and so on; piece counts that fill one or two.
     for (int most = 2 * sizes.multiprocessors / left_over; most > 1; most /= 2) {
       const int segments = std::min(most, ceil_div(sizes.length, chunk_tokens));
       if (segments == 1) break;
-      const int pieces = sizes.multiprocessors / (left_over * (segments - 1));
-      consider(split(whole, left_over, segments, 1));
-      if (pieces > 1) consider(split(whole, left_over, segments, pieces));
+      for (int waves = 1; waves <= 2; ++waves) {
+        const int pieces = waves * sizes.multiprocessors / (left_over * (segments - 1));
+        if (pieces > 0) consider(split(whole, left_over, segments, pieces));
+      }
     }
   }
   return best;

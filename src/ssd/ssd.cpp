@@ -32,33 +32,26 @@ const Operation<StepProblem> step_kernels("ssd_step",
                                           },
                                           cpu::kernels<StepProblem>());
 
-// Kernels count tokens, slots and blocks in 32 bits; only offsets have 64.
-constexpr int64_t most_entries = int64_t{1} << 30;
 constexpr int64_t most_channels = int64_t{1} << 24;
 
 constexpr std::initializer_list<DType> float_types = {DType::f32, DType::f16, DType::bf16};
 constexpr std::initializer_list<DType> index_types = {DType::i32, DType::i64};
 
-int limited(const Argument& argument, std::string_view what, int64_t size, int64_t most) {
-  if (size > most) argument.refuse("must have at most ", most, " ", what, ", found ", size);
-  return static_cast<int>(size);
-}
-
 int state_size(const Argument& argument, int64_t size) {
   if (size == 0) argument.refuse("must have a state of at least 1 value, found 0");
-  return limited(argument, "state values a channel", size, ssd::most_state);
+  return counted(argument, "state values a channel", size, ssd::most_state);
 }
 
 int group_count(const Argument& B, int64_t groups, int heads) {
   if (groups == 0 || heads % groups != 0) {
     B.refuse("must have a number of groups that divides the ", heads, " heads, found ", groups);
   }
-  return limited(B, "groups", groups, most_channels);
+  return counted(B, "groups", groups, most_channels);
 }
 
 // Checks a list of indices, and gives its length.
 int indices(const Checker& check, std::string_view name, const Tensor& tensor, Axis axis) {
-  return limited(check(name, tensor).dtype(index_types).shape({axis}), "entries", tensor.shape[0], most_entries);
+  return counted(check(name, tensor).dtype(index_types).shape({axis}), "entries", tensor.shape[0]);
 }
 
 StepRule step_rule(std::string_view operation, bool softplus, float low, float high) {
@@ -128,12 +121,12 @@ class ScanChecks {
     Argument x = check_("x", scan_.x).dtype(float_types);
     if (!packed_) x.shape({{"batch"}, {"length"}, {"heads"}, {"head_dim"}});
     const int64_t* shape = &scan_.x.shape[packed_ ? 0 : 1];
-    p_.batch = packed_ ? 1 : limited(x, "rows", scan_.x.shape[0], most_entries);
-    p_.length = limited(x, "tokens a row", shape[0], most_entries);
-    p_.heads = limited(x, "heads", shape[1], most_channels);
-    p_.head_dim = limited(x, "channels a head", shape[2], most_channels);
-    limited(x, "channels a token", shape[1] * shape[2], most_channels);
-    limited(x, "heads in all its rows", p_.batch * shape[1], most_entries);
+    p_.batch = packed_ ? 1 : counted(x, "rows", scan_.x.shape[0]);
+    p_.length = counted(x, "tokens a row", shape[0]);
+    p_.heads = counted(x, "heads", shape[1], most_channels);
+    p_.head_dim = counted(x, "channels a head", shape[2], most_channels);
+    counted(x, "channels a token", shape[1] * shape[2], most_channels);
+    counted(x, "heads in all its rows", p_.batch * shape[1]);
 
     p_.B = tokens("B", scan_.B, {scan_.x.dtype}, Axis{"groups"}, Axis{"state"});
     const Argument B = check_("B", scan_.B);
@@ -195,7 +188,7 @@ class ScanChecks {
                                         {"heads", p_.heads},
                                         {"head_dim", p_.head_dim},
                                         {"state", p_.state}});
-    const int size = limited(states, "slots", given->states.shape[0], most_entries);
+    const int size = counted(states, "slots", given->states.shape[0]);
     return {.states = View<4>(given->states),
             .slots = View<1>(given->slots),
             .size = size,
@@ -263,16 +256,16 @@ class StepChecks {
     Argument state = check_("state", step_.state).dtype(float_types).writable();
     if (!headless_) state.shape({{"slots"}, {"heads"}, {"head_dim"}, {"state"}});
     const int64_t* last = &step_.state.shape[step_.state.rank - 1];
-    p_.heads = headless_ ? 1 : limited(state, "heads", last[-2], most_channels);
-    p_.head_dim = limited(state, "channels", last[-1], most_channels / std::max(p_.heads, 1));
+    p_.heads = headless_ ? 1 : counted(state, "heads", last[-2], most_channels);
+    p_.head_dim = counted(state, "channels", last[-1], most_channels / std::max(p_.heads, 1));
     p_.state = state_size(state, last[0]);
     heads_.size = p_.heads;
     channels_ = {headless_ ? "channels" : "head_dim", p_.head_dim};
 
     p_.x = lines("x", step_.x, heads_, channels_);
     const Argument x = check_("x", step_.x);
-    batch_.size = p_.batch = limited(x, "rows", step_.x.shape[0], most_entries / std::max(p_.heads, 1));
-    tokens_.size = p_.tokens = single_ ? 1 : limited(x, "tokens a row", step_.x.shape[1], ssd::most_step_tokens);
+    batch_.size = p_.batch = counted(x, "rows", step_.x.shape[0], most_counted / std::max(p_.heads, 1));
+    tokens_.size = p_.tokens = single_ ? 1 : counted(x, "tokens a row", step_.x.shape[1], ssd::most_step_tokens);
     if (p_.tokens == 0) x.refuse("must have at least 1 token a row, found 0");
   }
 
@@ -308,7 +301,7 @@ class StepChecks {
 
   void read_slots() {
     const Argument state = check_("state", step_.state);
-    const int size = limited(state, "slots", step_.state.shape[0], most_entries);
+    const int size = counted(state, "slots", step_.state.shape[0]);
     if (!step_.slots && size != p_.batch) {
       state.refuse("must have a slot for each of the ", p_.batch, " rows unless slots are given, found ", size);
     }
@@ -347,13 +340,6 @@ size_t ssd_scan_workspace(const SsdScan& scan, std::string_view kernel) {
 void ssd_scan(const SsdScan& scan, const Context& context) {
   const Problem problem = ScanChecks(scan).problem();
   if (!has_no_channels(problem)) scan_kernels.run(problem, scan.x.device, context);
-}
-
-void ssd_scan(const SsdScan& scan, Context context, const std::function<std::span<std::byte>(size_t)>& allocate) {
-  const Problem problem = ScanChecks(scan).problem();
-  if (has_no_channels(problem)) return;
-  context.workspace = allocate(scan_kernels.workspace(problem, scan.x.device, context.kernel));
-  scan_kernels.run(problem, scan.x.device, context);
 }
 
 void ssd_step(const SsdStep& step, const Context& context) {

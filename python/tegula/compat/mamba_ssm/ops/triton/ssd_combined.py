@@ -47,7 +47,7 @@ def mamba_chunk_scan_combined(
     results = [out]
     final = varlen = last_tokens = None
     if return_final_states:
-        final = x.new_empty((batch, *state_shape), dtype=torch.float32)
+        final = torch.empty(batch, *state_shape, dtype=torch.float32, device=x.device)
         results.append(final)
     if return_varlen_states and cu_seqlens is not None:
         last_tokens = torch.where(cu_seqlens.diff() > 0, cu_seqlens[1:] - 1, -1)
@@ -62,4 +62,4 @@ def mamba_chunk_scan_combined(
         initial_states, None, final, None, last_tokens, varlen, None, -1, None,
     )  # fmt: skip
     result = tuple(results) if len(results) > 1 else out
-    return forward_only("ssd_scan", lambda: result, x, dt, A, B, C, D, z, dt_bias, initial_states)
+    return forward_only("ssd_scan", result, x, dt, A, B, C, D, z, dt_bias, initial_states)
