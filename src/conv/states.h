@@ -103,29 +103,60 @@ struct Step {
 
   TEGULA_HOST_DEVICE void run(int row, int channel) const {
     const int slot = p.pool.slot_of(row);
-    const int oldest = oldest_place(row);
+    if (slot == no_slot) {
+      for (int token = 0; token < p.length; ++token) p.out.store(0, row, token, channel);
+      return;
+    }
     const View<4>& states = p.pool.states;
+    const int oldest = oldest_place(row);
+    const auto place_of = [&](int token) { return wrapped(oldest + p.size + token); };  // -1 is the state's newest.
 
-    // Token -1 is the newest in the state.
-    const auto input = [&](int token) {
-      return token >= 0 ? p.x.load(row, token, channel) : states.load(slot, channel, wrapped(oldest + p.size + token));
-    };
+    // Entry k is for the token k before the current one. Everything is loaded before anything is widened, so that a
+    // GPU thread waits for memory once.
+    uint32_t weight_bits[most_width] = {};
+    uint32_t input_bits[most_width] = {p.x.load_bits(row, 0, channel)};
+    const uint32_t bias_bits = p.bias ? p.bias.load_bits(channel) : 0;
+    for_each_tap([&](int k) {
+      weight_bits[k] = p.weight.load_bits(channel, p.width - 1 - k);
+      if (k > 0) input_bits[k] = states.load_bits(slot, channel, place_of(-k));
+    });
+    float inputs[most_width] = {};
+    for_each_tap([&](int k) { inputs[k] = k > 0 ? states.widen(input_bits[k]) : p.x.widen(input_bits[k]); });
+
     TEGULA_NO_UNROLL
     for (int token = 0; token < p.length; ++token) {
-      const float sum = slot == no_slot ? 0 : p.sum(channel, [&](int k) { return input(token - (p.width - 1) + k); });
+      if (token > 0) {
+        for_each_tap([&](int k) { inputs[k] = k > 0 ? inputs[k - 1] : p.x.load(row, token, channel); });
+      }
+      float sum = p.bias.widen(bias_bits);
+      for_each_tap([&](int k) { sum += p.weight.widen(weight_bits[k]) * inputs[k]; });
       p.out.store(p.silu ? silu(sum) : sum, row, token, channel);
     }
-    if (slot == no_slot) return;
 
-    // A ring keeps its old tokens where they are; any other state shifts them.
-    const int first = p.length - p.size;
+    // A ring keeps its old tokens where they are; any other state shifts them. The latest are still in `inputs`.
+    const int first = p.positions && p.length < p.size ? 0 : p.length - p.size;
+    const auto keep = [&](int token, float value) {
+      states.store(value, slot, channel, p.positions ? (oldest + token) % p.size : token - first);
+    };
     TEGULA_NO_UNROLL
-    for (int token = p.positions && first < 0 ? 0 : first; token < p.length; ++token) {
-      states.store(input(token), slot, channel, p.positions ? (oldest + token) % p.size : token - first);
+    for (int token = first; token < p.length - p.width; ++token) {
+      keep(token, token >= 0 ? p.x.load(row, token, channel) : states.load(slot, channel, place_of(token)));
     }
+    for_each_tap([&](int k) {
+      if (p.length - 1 - k >= first) keep(p.length - 1 - k, inputs[k]);
+    });
   }
 
  private:
+  // From the oldest token's to the current one's.
+  template <class Visit>
+  TEGULA_HOST_DEVICE void for_each_tap(Visit visit) const {
+    TEGULA_UNROLL
+    for (int k = most_width - 1; k >= 0; --k) {
+      if (k < p.width) visit(k);
+    }
+  }
+
   [[nodiscard]] TEGULA_HOST_DEVICE int wrapped(int place) const { return place < p.size ? place : place - p.size; }
 
   [[nodiscard]] TEGULA_HOST_DEVICE int oldest_place(int row) const {
