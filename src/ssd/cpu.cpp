@@ -89,11 +89,13 @@ class Scan {
     });
   }
 
-  // Initial states are all read in the first pass, so a sequence that spans windows may write the slot that it read.
+  // The last window waits for the second pass, so a row's initial state is read before its final one is written. So
+  // is that of any sequence that spans windows.
   void run_windows() {
     const int windows = split_.windows;
     std::vector<uint8_t> opened(states_.size());
     cpu::for_each_task(std::ssize(states_), split_.nanoseconds, [&](int64_t task, int thread) {
+      if (task % windows == windows - 1) return;
       states_[task].restart();
       opened[task] = scan_window(chunks_[thread], task / windows, {&states_[task], 1}, task % windows, Pass::ahead);
     });
@@ -112,7 +114,8 @@ class Scan {
       State state = states_[task];
       state.added = std::exchange(state.base, states_[task - 1].added);
       state.restart();
-      scan_window(chunks_[thread], task / windows, {&state, 1}, task % windows, Pass::remainder);
+      const Pass pass = task % windows == windows - 1 ? Pass::whole : Pass::remainder;
+      scan_window(chunks_[thread], task / windows, {&state, 1}, task % windows, pass);
     });
   }
 

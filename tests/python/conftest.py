@@ -73,7 +73,7 @@ def _emulated_library():
 
 @pytest.fixture
 def emulator(_emulated_library, monkeypatch):
-    """Sends tegula's calls to the host target. Offers `set_multiprocessors`, `count_banks` and `bank_counts`."""
+    """Sends tegula's calls to the host target. docs/tile-host.md lists what it offers."""
     monkeypatch.setattr(tegula._library, "native", _emulated_library)
     _emulated_library.reset_emulator()
     return _emulated_library

@@ -176,6 +176,18 @@ def test_work_split_along_the_sequence(backend, regime, form):
     check(backend, split_case(backend, regime, form))
 
 
+@pytest.mark.parametrize("backend", ["emulated"], indirect=True)
+@pytest.mark.parametrize("form", ["in place", "cu_seqlens", "short first sequence"])
+def test_the_last_segment_may_finish_before_the_first_starts(backend, emulator, form):
+    emulator.run_backwards()
+    if form == "short first sequence":  # It ends early, but the row's last sequence writes the state that it reads.
+        case = split_case(backend, 0, "row labels")
+        case["seq_idx"] = labels(case, [70, case["x"].shape[1] - 70])
+    else:
+        case = split_case(backend, 0, form)
+    check(backend, case)
+
+
 @pytest.mark.parametrize(
     ("head_dim", "state", "dtype"), [(80, 96, torch.float16), (128, 256, torch.bfloat16), (70, 70, torch.float32)]
 )

@@ -16,6 +16,8 @@ void reset_emulator() { emulator = {}; }
 
 void set_multiprocessors(int count) { emulator.multiprocessors = count; }
 
+void run_backwards() { emulator.backwards = true; }
+
 void forget_memory() { emulator.memory.clear(); }
 
 void allow_memory(int64_t address, int64_t bytes) {
@@ -35,6 +37,7 @@ ffi::Array<int64_t> bank_counts() { return {emulator.banks.passes, emulator.bank
 
 TEGULA_EXPORT(reset_emulator);
 TEGULA_EXPORT(set_multiprocessors);
+TEGULA_EXPORT(run_backwards);
 TEGULA_EXPORT(forget_memory);
 TEGULA_EXPORT(allow_memory);
 TEGULA_EXPORT(count_banks);

@@ -31,6 +31,13 @@ class Planner {
   }
 
  private:
+  // Whether a later item may overwrite a run's initial state: when it ends the sequence, or the row that owns the
+  // state.
+  [[nodiscard]] TEGULA_DEVICE bool reads_copy(const Run& run, Item item) const {
+    const Problem& problem = block_.problem;
+    return run.outlasts || (problem.seq_idx && !problem.initial.slots && item.to < problem.length);
+  }
+
   TEGULA_DEVICE void plan_output(Item item) {
     const Schedule& schedule = block_.schedule;
     const Unit unit = schedule.unit(item.unit);
@@ -41,10 +48,9 @@ class Planner {
       int flags = run.final_slot != no_slot || run.saved_slot != no_slot ? Span::writes_state : 0;
       if (run.opens && run.initial_slot == no_slot) {
         flags |= Span::starts_from_zero;
-      } else if (run.opens && !run.outlasts) {
+      } else if (run.opens && !reads_copy(run, item)) {
         flags |= Span::starts_from_pool;
       } else if (run.opens) {
-        // The block that ends this sequence may already have overwritten its initial state.
         flags |= Span::starts_from_copy;
         slots.piece = schedule.piece_index(item.unit, run.begin / schedule.piece_tokens);
       } else if (first) {
@@ -55,14 +61,18 @@ class Planner {
     }
   }
 
-  // Only the last sequence of a piece has a share in the state at its end.
+  // Only the last sequence of a piece has a share in the state at its end. An earlier one gets an empty run, if its
+  // initial state is to be copied.
   TEGULA_DEVICE void plan_summary(Item item) {
     const Unit unit = block_.schedule.unit(item.unit);
     Slots slots{no_slot, no_slot, no_slot, block_.schedule.piece_index(item.unit, item.part)};
     Span span{Span::writes_state, item.from, item.to, unit.slabs};
+    bool copies = false;
     for (Runs<WarpSearch> runs(block_.problem, unit.row, item.from, item.to); !runs.done();) {
       const Run run = runs.next();
       if (!run.opens) continue;
+      if (copies) publish({Span::starts_from_pool, span.begin, span.begin, unit.slabs}, unit, slots);
+      copies = run.initial_slot != no_slot && reads_copy(run, item);
       span.flags |= Span::opens_sequence;
       span.begin = run.begin;
       slots.initial = run.initial_slot;

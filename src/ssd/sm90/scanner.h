@@ -33,8 +33,8 @@ class Scanner {
       }
       Block::done()[chunks.stage].arrive_warp();
     } while (chunks.next_chunk());
-    if ((chunks.span.flags & Span::writes_state) != 0)
-      finish(chunks.span.flags, chunks.command().unit(), chunks.command().slots());
+    if ((chunks.span.flags & Span::writes_state) == 0) return;
+    finish(chunks.span.flags, chunks.command().unit(), chunks.command().slots());
   }
 
  private:

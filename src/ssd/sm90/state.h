@@ -148,7 +148,7 @@ struct alignas(8) Summary {
 /// Each array has an entry for each slab of each piece. A state is 64 x the padded state size, in register order.
 struct Workspace {
   float* states;
-  float* copies;  ///< The initial state of the piece's last sequence, if that starts in it from a slot.
+  float* copies;  ///< The last initial state that the piece reads from a slot.
   Summary* summaries;
 };
 

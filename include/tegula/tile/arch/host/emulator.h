@@ -31,6 +31,9 @@ struct Emulator {
   /// With a kernel's `blocks_per_multiprocessor`, this bounds how many blocks can wait for each other.
   int multiprocessors = 4;
 
+  /// Starts clusters from the last to the first, which shows a kernel that counts on their order.
+  bool backwards = false;
+
   /// The global memory that kernels may touch. While it is empty, addresses are not checked.
   std::vector<std::span<const std::byte>> memory;
 

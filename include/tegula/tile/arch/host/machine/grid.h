@@ -160,7 +160,7 @@ inline void run_clusters() {
   while (next_block < shape.blocks || !machine->clusters.empty()) {
     const int64_t wanted = idle_rounds > 0 ? places : std::min(places, rivals);
     if (next_block < shape.blocks && std::ssize(machine->clusters) < wanted) {
-      start_cluster(next_block);
+      start_cluster(emulator.backwards ? static_cast<int>(shape.blocks) - shape.cluster - next_block : next_block);
       next_block += shape.cluster;
     } else if (machine->paused.empty() || idle_rounds > patience) {
       report_deadlock();
