@@ -123,7 +123,31 @@ void run_backward(const BackwardProblem& p, const Resources& resources) {
   launch_job(StateGradients{p}, resources.stream);
 }
 
-void run_step(const StepProblem& p, const Resources& resources) { launch_job(Step{p}, resources.stream); }
+// A step is bound by instructions, most of which only find out types and sizes. Models take one token through a full
+// filter, all in one 16-bit type; with those as constants, the compiler drops the rest.
+template <DType Type>
+struct UsualStep : Step {
+  static bool takes(const StepProblem& p) {
+    return p.length == 1 && p.width == most_width && p.size <= most_width && !p.positions && p.x.dtype == Type &&
+           p.weight.dtype == Type && p.pool.states.dtype == Type && (!p.bias || p.bias.dtype == Type);
+  }
+
+  TEGULA_DEVICE void run(int row, int channel) const {
+    Step known{p};
+    known.p.length = 1;
+    known.p.width = most_width;
+    known.p.size = p.size == most_width ? most_width : most_width - 1;
+    known.p.positions = {};
+    known.p.x.dtype = known.p.out.dtype = known.p.weight.dtype = known.p.bias.dtype = known.p.pool.states.dtype = Type;
+    known.run(row, channel);
+  }
+};
+
+void run_step(const StepProblem& p, const Resources& resources) {
+  if (UsualStep<DType::bf16>::takes(p)) return launch_job(UsualStep<DType::bf16>{{p}}, resources.stream);
+  if (UsualStep<DType::f16>::takes(p)) return launch_job(UsualStep<DType::f16>{{p}}, resources.stream);
+  launch_job(Step{p}, resources.stream);
+}
 
 }  // namespace
 

@@ -119,6 +119,18 @@ def test_step(backend, width, size, tokens, ring):
     assert torch.equal(case["state"].cpu().double(), exact["state"])
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+@pytest.mark.parametrize("size", [3, 4])
+@pytest.mark.parametrize("bias", [False, True])
+def test_step_all_in_one_type(backend, dtype, size, bias):
+    case = {name: tensor.to(dtype) for name, tensor in inputs(backend, (4, 1, 300), dtype).items()}
+    case["state"] = amid_nan(backend, (5, 300, size), dtype, LAYOUTS[size % 3])
+    case |= {"slots": indices(backend, [4, -1, 0, 2]), "bias": case["bias"] if bias else None}
+    exact = in_float64(case)
+    assert_near(tegula.causal_conv_step(**case), reference.causal_conv_step(**exact))
+    assert torch.equal(case["state"].cpu().double(), exact["state"])
+
+
 def test_a_second_derivative_is_refused(backend):
     case = inputs(backend, (1, 5, 8))
     x = case["x"].requires_grad_()
