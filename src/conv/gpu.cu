@@ -144,9 +144,13 @@ struct UsualStep : Step {
 };
 
 void run_step(const StepProblem& p, const Resources& resources) {
-  if (UsualStep<DType::bf16>::takes(p)) return launch_job(UsualStep<DType::bf16>{{p}}, resources.stream);
-  if (UsualStep<DType::f16>::takes(p)) return launch_job(UsualStep<DType::f16>{{p}}, resources.stream);
-  launch_job(Step{p}, resources.stream);
+  if (UsualStep<DType::bf16>::takes(p)) {
+    launch_job(UsualStep<DType::bf16>{{p}}, resources.stream);
+  } else if (UsualStep<DType::f16>::takes(p)) {
+    launch_job(UsualStep<DType::f16>{{p}}, resources.stream);
+  } else {
+    launch_job(Step{p}, resources.stream);
+  }
 }
 
 }  // namespace

@@ -1,7 +1,6 @@
 // Tensors as kernels receive them: an address and strides, small enough to pass to a GPU by value.
 #pragma once
 
-#include <algorithm>
 #include <optional>
 
 #include "tegula/math/half.h"
@@ -19,7 +18,7 @@ struct View {
   View() = default;
 
   explicit View(const Tensor& tensor) : data(tensor.data), dtype(tensor.dtype) {
-    for (int axis = 0; axis < std::min(tensor.rank, Rank); ++axis) strides[axis] = tensor.strides[axis];
+    for (int axis = 0; axis < Rank && axis < tensor.rank; ++axis) strides[axis] = tensor.strides[axis];
   }
 
   explicit View(const std::optional<Tensor>& tensor) : View(tensor ? View(*tensor) : View()) {}
