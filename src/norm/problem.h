@@ -3,8 +3,6 @@
 
 #include <cmath>
 
-#include "tegula/math/exponential.h"
-
 #include "runtime/operation.h"
 #include "runtime/partial_sums.h"
 #include "runtime/view.h"
@@ -83,22 +81,15 @@ struct Piece {
   TEGULA_DEVICE Values write_gradients(const BackwardProblem& p, Channels at, int row, float scale, float products,
                                        float* bias_sums) const {
     const Values weight = at.parameter(p.weight);
-    Values normal = Channels::widen(x) * scale;
-    Values daffine = Channels::widen(dout);
-    // Worked out once, ahead of the branches.
-    const Values sigmoid = p.z ? Channels::sigmoid(Channels::widen(z)) : Values{};
-    const Values gate = Channels::widen(z) * sigmoid;
-    const Values slope = sigmoid + (gate - gate * sigmoid);
-    if (p.gates_input) normal = normal * gate;
-    if (p.gates_output) daffine = daffine * gate;
-    const float mean = quick_divide(products, static_cast<float>(p.group_size));
-    const Values du = (daffine * weight - normal * (scale * mean)) * scale;
+    const Values normal = gated(x, p.gates_input) * scale;
+    const Values daffine = gated(dout, p.gates_output);
+    const Values du = (daffine * weight - normal * (scale * products / static_cast<float>(p.group_size))) * scale;
     Values dx = du;
     if (p.gates_input) {
-      dx = du * gate;
-      at.store(p.dz, du * Channels::widen(x) * slope, row);
+      dx = du * gate();
+      at.store(p.dz, du * Channels::widen(x) * gate_slope(), row);
     } else if (p.gates_output) {
-      at.store(p.dz, Channels::widen(dout) * (normal * weight + at.parameter(p.bias)) * slope, row);
+      at.store(p.dz, Channels::widen(dout) * (normal * weight + at.parameter(p.bias)) * gate_slope(), row);
     }
     at.store(p.dx, dx, row);
     if (p.bias) at.store_floats(bias_sums, at.load_floats(bias_sums) + daffine);
@@ -107,6 +98,11 @@ struct Piece {
 
  private:
   [[nodiscard]] TEGULA_DEVICE Values gate() const { return Channels::widen(z) * Channels::sigmoid(Channels::widen(z)); }
+
+  [[nodiscard]] TEGULA_DEVICE Values gate_slope() const {
+    const Values sigmoid = Channels::sigmoid(Channels::widen(z));
+    return sigmoid + (gate() - gate() * sigmoid);
+  }
 
   [[nodiscard]] TEGULA_DEVICE Values gated(const Channels::Raw& raw, bool has_gate) const {
     Values values = Channels::widen(raw);
