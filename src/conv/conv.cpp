@@ -105,10 +105,8 @@ Problem read_inputs(Operands& operands, const CausalConv& conv) {
   Problem p{read_filter(operands, conv.x, conv.weight, conv.bias, conv.silu)};
   if (conv.cu_seqlens) {
     const Argument starts = read_indices(operands, "cu_seqlens", *conv.cu_seqlens, {{"sequences + 1"}});
-    p.sequences = counted(starts, "entries", conv.cu_seqlens->shape[0]) - 1;
-    if (p.sequences < 0) starts.refuse("must have at least 1 entry, found 0");
-    if (p.batch != 1) starts.refuse("needs a batch of 1, found ", p.batch);
-    if (conv.seq_idx) starts.refuse("must not be given together with seq_idx, found both");
+    const int entries = counted(starts, "entries", conv.cu_seqlens->shape[0]);
+    p.sequences = packed_sequences(starts, entries, p.batch, conv.seq_idx.has_value());
     p.cu_seqlens = View<1>(conv.cu_seqlens);
   }
   if (conv.seq_idx) read_indices(operands, "seq_idx", *conv.seq_idx, {{"batch", p.batch}, {"length", p.length}});

@@ -39,7 +39,7 @@ Problem read_inputs(std::string_view operation, Operands& operands, const RmsNor
   operands.read_floats("weight", norm.weight).shape({{"channels", channels}});
   if (norm.bias) operands.read_floats("bias", *norm.bias).shape({{"channels", channels}});
   if (norm.z) operands.read_like("z", *norm.z, norm.x);
-  return {.rows = counted(x, "rows", norm.x.shape[0], (1 << 30) / groups),
+  return {.rows = counted(x, "rows", norm.x.shape[0], most_counted / groups),
           .groups = groups,
           .group_size = static_cast<int>(group_size),
           .eps = norm.eps,

@@ -9,6 +9,14 @@
 
 namespace tegula {
 
+/// How many sequences the `entries` of `cu_seqlens` pack into a batch of one.
+inline int packed_sequences(const Argument& cu_seqlens, int entries, int batch, bool has_seq_idx) {
+  if (entries < 1) cu_seqlens.refuse("must have at least 1 entry, found 0");
+  if (batch != 1) cu_seqlens.refuse("needs a batch of 1, found ", batch);
+  if (has_seq_idx) cu_seqlens.refuse("must not be given together with seq_idx, found both");
+  return entries - 1;
+}
+
 /// Remembers a call's tensors as they are checked, so that each output is held apart from all before it.
 class Operands {
  public:

@@ -4,7 +4,7 @@
 #include <initializer_list>
 
 #include "cpu/level.h"
-#include "runtime/check.h"
+#include "runtime/operands.h"
 #include "ssd/problem.h"
 #include "ssd/step_problem.h"
 
@@ -165,10 +165,8 @@ class ScanChecks {
   void read_sequences() {
     if (scan_.cu_seqlens) {
       const Argument starts = check_("cu_seqlens", *scan_.cu_seqlens);
-      p_.sequences = indices(check_, "cu_seqlens", *scan_.cu_seqlens, {"sequences + 1"}) - 1;
-      if (p_.sequences < 0) starts.refuse("must have at least 1 entry, found 0");
-      if (p_.batch != 1) starts.refuse("needs a batch of 1, found ", p_.batch);
-      if (scan_.seq_idx) starts.refuse("must not be given together with seq_idx, found both");
+      const int entries = indices(check_, "cu_seqlens", *scan_.cu_seqlens, {"sequences + 1"});
+      p_.sequences = packed_sequences(starts, entries, p_.batch, scan_.seq_idx.has_value());
       p_.cu_seqlens = View<1>(scan_.cu_seqlens);
     }
     if (scan_.seq_idx) p_.seq_idx = tokens("seq_idx", *scan_.seq_idx, index_types);
