@@ -8,6 +8,7 @@
 #include <optional>
 #include <span>
 
+#include "tegula/cache_format.h"
 #include "tegula/context.h"
 #include "tegula/tensor.h"
 
@@ -16,10 +17,10 @@ namespace tegula {
 /// Index tensors are int32. A request whose length or pages lie outside the table or the pool is refused on
 /// the CPU. On a GPU its output is NaN, and nothing else is harmed.
 struct MlaDecode {
-  Tensor q;                        ///< [batch, queries, heads, width]: bfloat16 or float16.
-  Tensor cache;                    ///< [pages, page_size, kv_heads, width], in q's type.
-  Tensor lengths;                  ///< [batch]: cached tokens, of which the last ones are the queries' own.
-  Tensor out;                      ///< Like q, with `value_width` columns.
+  Tensor q;             ///< [batch, queries, heads, width]: bfloat16 or float16; for an e4m3 cache, e4m3 too.
+  Tensor cache;         ///< [pages, page_size, kv_heads, width], in q's type unless `format` says otherwise.
+  Tensor lengths = {};  ///< [batch]: cached tokens, of which the last ones are the queries' own. Unset when sparse.
+  Tensor out;           ///< Like q, with `value_width` columns. bfloat16 for e4m3 queries.
   std::optional<Tensor> lse = {};  ///< Like q without its last axis, in float32: the natural log-sum-exp of scores.
 
   /// [batch, max_pages]; with `page_starts`, [entries]. Left out, request i has page i alone.
@@ -51,6 +52,24 @@ struct MlaDecode {
 
   /// Makes the bits of a request's result independent of the other requests.
   bool batch_invariant = false;
+
+  /// A quantized cache has a one-byte type, and its last axis is a token's bytes.
+  CacheFormat format = CacheFormat::plain;
+  std::optional<Tensor> cache_scale = {};  ///< One float32, for the formats e4m3 and e5m2.
+  std::optional<Tensor> q_scale = {};      ///< One float32, for e4m3 queries.
+
+  /// Makes the call sparse: [batch, queries, topk] slots, each page * page_size + token, which are the keys of one
+  /// query. Slots outside the pool are ignored. Here one axis of tokens may replace [batch, queries] in every tensor.
+  /// A sparse call has no lengths, page table, query starts, masks or schedule.
+  std::optional<Tensor> indices = {};
+  std::optional<Tensor> topk_length = {};  ///< [batch], or [tokens]: only so many leading indices count.
+
+  /// A second pool, with a page size of its own, whose keys fall under the same softmax.
+  std::optional<Tensor> extra_cache = {};
+  std::optional<Tensor> extra_indices = {};
+  std::optional<Tensor> extra_topk_length = {};
+
+  std::optional<Tensor> max_scores = {};  ///< Like lse: a row's largest score, or -infinity if it sees no key.
 };
 
 size_t mla_decode_workspace(const MlaDecode& decode, std::string_view kernel = {});

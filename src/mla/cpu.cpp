@@ -139,5 +139,12 @@ class Decode {
 
 template <>
 const tegula::Kernel<tegula::mla::Problem>* tegula::cpu::kernel<tegula::mla::Problem, tegula::cpu::level>() {
-  return &kernel_of<mla::Decode, mla::Problem>;
+  static const auto dense = [] {
+    auto kernel = kernel_of<mla::Decode, mla::Problem>;
+    kernel.supports = [](const mla::Problem& p, const DeviceInfo&) {
+      return p.format == CacheFormat::plain && !p.sparse;
+    };
+    return kernel;
+  }();
+  return &dense;
 }

@@ -146,6 +146,7 @@ void launch_decode(const Problem& problem, const Resources& resources) {
 }
 
 bool supports(const Problem& problem, const DeviceInfo& device) {
+  if (problem.format != CacheFormat::plain || problem.sparse || problem.max_scores) return false;
   const View<4>& out = problem.out;
   const auto out_bits =
       reinterpret_cast<uintptr_t>(out.data) | (out.strides[0] | out.strides[1] | out.strides[2]) * sizeof(bf16);
