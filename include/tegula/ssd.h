@@ -59,6 +59,29 @@ struct SsdScan {
 size_t ssd_scan_workspace(const SsdScan& scan, std::string_view kernel = {});
 void ssd_scan(const SsdScan& scan, const Context& context = {});
 
+/// Each has the shape and type of the tensor that it is the gradient of, and any strides: they may be slices of one
+/// packed tensor. States have an entry for each sequence of `cu_seqlens`, or else for each row. A pool with slots has
+/// no gradient, and nor have saved states.
+struct SsdScanGradients {
+  Tensor out;                        ///< Read, as is `final`. The others are written.
+  std::optional<Tensor> final = {};  ///< Left out, zeros.
+  Tensor x;
+  Tensor dt;
+  Tensor A;
+  Tensor B;
+  Tensor C;
+  std::optional<Tensor> D = {};  ///< Given exactly if the scan has one, as are z and dt_bias.
+  std::optional<Tensor> z = {};
+  std::optional<Tensor> dt_bias = {};
+  std::optional<Tensor> initial = {};  ///< Left out, it is not computed.
+};
+
+size_t ssd_scan_backward_workspace(const SsdScan& scan, const SsdScanGradients& gradients,
+                                   std::string_view kernel = {});
+
+/// Looks only at the scan's inputs, and gives the same bits from run to run.
+void ssd_scan_backward(const SsdScan& scan, const SsdScanGradients& gradients, const Context& context = {});
+
 /// The same recurrence for the next token, or the next few, of each row, on a pool of states. Every tensor has its own
 /// type (float32, float16 or bfloat16) and any strides. The tokens axis may be left off all that have it.
 ///

@@ -3,7 +3,7 @@
 #include "conv/cpu_states.h"
 #include "conv/problem.h"
 #include "cpu/level.h"
-#include "runtime/operands.h"
+#include "ssd/pools.h"
 
 namespace tegula {
 namespace {
@@ -13,6 +13,7 @@ using conv::Filter;
 using conv::Pool;
 using conv::Problem;
 using conv::StepProblem;
+using ssd::PoolEntries;
 
 const Operation<Problem> forward_kernels("causal_conv",
                                          {
@@ -40,11 +41,6 @@ const Operation<StepProblem> step_kernels("causal_conv_step",
 
 constexpr int most_tokens = 1 << 29;
 
-Argument read_indices(Operands& operands, std::string_view name, const Tensor& tensor,
-                      std::initializer_list<Axis> axes) {
-  return operands.read(name, tensor).dtype({DType::i32, DType::i64}).shape(axes);
-}
-
 Filter read_filter(Operands& operands, const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias,
                    bool silu) {
   const Argument input = operands.read_floats("x", x).shape({{"batch"}, {"length"}, {"channels"}});
@@ -67,35 +63,16 @@ Filter read_filter(Operands& operands, const Tensor& x, const Tensor& weight, co
           .bias = View<1>(bias)};
 }
 
-// The shape that a pool must have. Without slots, it has one state for each of `entries`.
-struct PoolShape {
-  Axis entries;
-  Axis slots;
-  Axis channels;
-  Axis history;
-};
-
-Pool read_pool(Operands& operands, std::string_view name, const Tensor& states, std::string_view slots_name,
-               const std::optional<Tensor>& slots, const PoolShape& shape, int64_t pad_slot) {
-  const Argument argument =
-      operands.read_floats(name, states).shape({slots ? Axis{"slots"} : shape.entries, shape.channels, shape.history});
-  Pool pool{.states = View<4>(states), .slots = View<1>(slots), .pad_slot = pad_slot};
-  pool.entries = pool.size = counted(argument, "slots", states.shape[0]);
-  if (slots)
-    pool.entries = counted(read_indices(operands, slots_name, *slots, {shape.slots}), "entries", slots->shape[0]);
-  return pool;
-}
-
-PoolShape pool_shape(const CausalConv& conv, const Problem& p) {
-  const Axis entries = conv.cu_seqlens ? Axis{"sequences", p.sequences} : Axis{"batch", p.batch};
-  return {entries, conv.seq_idx ? Axis{"sequences"} : entries, {"channels", p.channels}, {"width - 1", p.width - 1}};
+Pool read_pool(Operands& operands, const CausalConv& conv, const Problem& p, std::string_view name,
+               const Tensor& states, std::string_view slots_name = {}, const std::optional<Tensor>& slots = {}) {
+  return ssd::read_pool(operands, name, states, slots_name, slots, PoolEntries::of(conv, p.batch, p.sequences),
+                        Axis{"channels", p.channels}, Axis{"width - 1", p.width - 1});
 }
 
 Pool read_states(Operands& operands, const CausalConv& conv, const Problem& p, std::string_view name,
                  std::string_view slots_name, const std::optional<StatePool>& given) {
   if (!given) return {};
-  const Pool pool =
-      read_pool(operands, name, given->states, slots_name, given->slots, pool_shape(conv, p), conv.pad_slot);
+  const Pool pool = read_pool(operands, conv, p, name, given->states, slots_name, given->slots);
 
   // With no tokens there is no label to read, so none that names a slot.
   return conv.seq_idx && given->slots && (p.tokens() == 0 || pool.entries == 0) ? Pool{} : pool;
@@ -103,13 +80,9 @@ Pool read_states(Operands& operands, const CausalConv& conv, const Problem& p, s
 
 Problem read_inputs(Operands& operands, const CausalConv& conv) {
   Problem p{read_filter(operands, conv.x, conv.weight, conv.bias, conv.silu)};
-  if (conv.cu_seqlens) {
-    const Argument starts = read_indices(operands, "cu_seqlens", *conv.cu_seqlens, {{"sequences + 1"}});
-    const int entries = counted(starts, "entries", conv.cu_seqlens->shape[0]);
-    p.sequences = packed_sequences(starts, entries, p.batch, conv.seq_idx.has_value());
-    p.cu_seqlens = View<1>(conv.cu_seqlens);
-  }
-  if (conv.seq_idx) read_indices(operands, "seq_idx", *conv.seq_idx, {{"batch", p.batch}, {"length", p.length}});
+  if (conv.cu_seqlens) p.sequences = operands.read_starts(*conv.cu_seqlens, p.batch, conv.seq_idx.has_value());
+  p.cu_seqlens = View<1>(conv.cu_seqlens);
+  if (conv.seq_idx) operands.read_indices("seq_idx", *conv.seq_idx).shape({{"batch", p.batch}, {"length", p.length}});
   if (p.length > 0) p.seq_idx = View<2>(conv.seq_idx);
   p.initial = read_states(operands, conv, p, "initial_states", "initial_slots", conv.initial);
   return p;
@@ -120,16 +93,11 @@ BackwardProblem backward_problem(const CausalConv& conv, const CausalConvGradien
   Problem p = read_inputs(operands, conv);
   operands.read_like("dout", gradients.out, conv.x);
   p.out = View<3>(gradients.out);
-  if (gradients.final) read_pool(operands, "dfinal", *gradients.final, "", {}, pool_shape(conv, p), conv.pad_slot);
+  if (gradients.final) read_pool(operands, conv, p, "dfinal", *gradients.final);
   operands.write_like("dx", gradients.x, conv.x);
   operands.write_like("dweight", gradients.weight, conv.weight);
   operands.write_like("dbias", gradients.bias, conv.bias);
-  if (gradients.initial) {
-    if (!conv.initial || conv.initial->slots) {
-      refuse("causal_conv_backward", "dinitial needs initial_states without initial_slots, found otherwise");
-    }
-    operands.write_like("dinitial", *gradients.initial, conv.initial->states);
-  }
+  ssd::write_dinitial(operands, gradients.initial, conv.initial);
   return {p,
           View<3>(gradients.x),
           View<2>(gradients.weight),
@@ -147,7 +115,7 @@ void causal_conv(const CausalConv& conv, const Tensor& out, const std::optional<
   operands.write_like("out", out, conv.x);
   p.out = View<3>(out);
   p.final = read_states(operands, conv, p, "final_states", "final_slots", final);
-  if (final) operands.write("final_states", final->states, conv.initial ? &conv.initial->states : nullptr);
+  if (final) operands.write("final_states", final->states, {ssd::states_of(conv.initial)});
   forward_kernels.run(p, conv.x.device, context);
 }
 
@@ -164,11 +132,11 @@ void causal_conv_step(const CausalConvStep& step, const Context& context) {
   Operands operands("causal_conv_step", step.x);
   StepProblem p{read_filter(operands, step.x, step.weight, step.bias, step.silu)};
   const Axis batch{"batch", p.batch};
-  if (step.positions) read_indices(operands, "positions", *step.positions, {batch});
+  if (step.positions) operands.read_list("positions", *step.positions, batch);
   p.positions = View<1>(step.positions);
-  const PoolShape shape{batch, batch, {"channels", p.channels}, {"size"}};
-  p.pool = read_pool(operands, "state", step.state, "slots", step.slots, shape, step.pad_slot);
-  const Argument state("causal_conv_step", "state", step.state);
+  p.pool = ssd::read_pool(operands, "state", step.state, "slots", step.slots, {batch, batch, step.pad_slot},
+                          Axis{"channels", p.channels}, Axis{"size"});
+  const Argument state = operands.named("state", step.state);
   p.size = counted(state, "inputs a channel", step.state.shape[2], most_tokens);
   if (p.size < p.width - 1) state.refuse("must hold at least ", p.width - 1, " inputs a channel, found ", p.size);
   operands.write("state", step.state);

@@ -7,16 +7,27 @@
 namespace tegula {
 namespace {
 
-// The half-open range of bytes that holds every element of a tensor that is not empty.
-std::pair<intptr_t, intptr_t> address_range(const Tensor& tensor) {
+// The bytes that a tensor reaches if its axes stay at 0 wherever `moves(stride)` is false. Strides are in bytes.
+template <class Moves>
+AddressRange reach(const Tensor& tensor, Moves moves) {
   const int size = size_of(tensor.dtype);
-  auto begin = reinterpret_cast<intptr_t>(tensor.data);
-  intptr_t end = begin + size;
+  const auto first = reinterpret_cast<intptr_t>(tensor.data);
+  AddressRange range{first, first + size};
   for (int axis = 0; axis < tensor.rank; ++axis) {
-    const int64_t reach = (tensor.shape[axis] - 1) * tensor.strides[axis] * size;
-    (reach < 0 ? begin : end) += reach;
+    if (tensor.shape[axis] == 0) return {0, 0};
+    const int64_t stride = tensor.strides[axis] * size;
+    if (moves(stride)) (stride < 0 ? range.begin : range.end) += (tensor.shape[axis] - 1) * stride;
   }
-  return {begin, end};
+  return range;
+}
+
+// Whether two tensors keep to different columns when memory is cut into lines of `period` bytes.
+bool interleave(const Tensor& a, const Tensor& b, int64_t period) {
+  const auto changes_column = [&](int64_t stride) { return stride % period != 0; };
+  const AddressRange first = reach(a, changes_column);
+  const AddressRange second = reach(b, changes_column);
+  const int64_t distance = ((second.begin - first.begin) % period + period) % period;
+  return first.end - first.begin <= distance && second.end - second.begin <= period - distance;
 }
 
 // True unless each axis steps over everything that the axes with smaller strides span.
@@ -50,11 +61,17 @@ std::ostream& operator<<(std::ostream& out, List list) {
   return out << '[' << join(list.values, ", ", print_plain) << ']';
 }
 
+AddressRange address_range(const Tensor& tensor) {
+  return reach(tensor, [](int64_t /*stride*/) { return true; });
+}
+
 bool overlap(const Tensor& a, const Tensor& b) {
-  if (a.elements() == 0 || b.elements() == 0) return false;
-  const auto [a_begin, a_end] = address_range(a);
-  const auto [b_begin, b_end] = address_range(b);
-  return a_begin < b_end && b_begin < a_end;
+  if (!address_range(a).meets(address_range(b))) return false;
+  for (int axis = 0; axis < a.rank; ++axis) {
+    const int64_t period = std::abs(a.strides[axis]) * size_of(a.dtype);
+    if (period > 0 && interleave(a, b, period)) return false;
+  }
+  return true;
 }
 
 Argument& Argument::dtype(std::initializer_list<DType> allowed) {

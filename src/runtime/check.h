@@ -48,7 +48,7 @@ class Argument {
   /// For outputs: no two elements may have one address, as those of a broadcast view do.
   Argument& writable();
 
-  /// For outputs: the address ranges of the two tensors must not meet.
+  /// For outputs: the two tensors must not `overlap`.
   Argument& apart_from(std::string_view other_name, const Tensor& other);
 
   template <class... Parts>
@@ -85,7 +85,16 @@ class Checker {
   Device device_;
 };
 
-/// Whether the address ranges of two tensors meet.
+/// The half-open range of bytes that holds every element of a tensor.
+struct AddressRange {
+  intptr_t begin;
+  intptr_t end;
+
+  [[nodiscard]] bool meets(const AddressRange& other) const { return begin < other.end && other.begin < end; }
+};
+AddressRange address_range(const Tensor& tensor);
+
+/// Whether two tensors may share a byte. Different slices of one packed tensor do not.
 bool overlap(const Tensor& a, const Tensor& b);
 
 }  // namespace tegula
