@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tegula import _library
 from tegula._autograd import forward_only
-from tegula._gradients import empty_gradients, first_order, needs_gradient
+from tegula._gradients import empty_gradients, first_order, needs_gradient, steady_states, tie
 
 
 def causal_conv(
@@ -52,14 +52,10 @@ def causal_conv(
         out = _forward(x, weight, bias, initial_states, *indices, final=(final_states, final_slots), options=options)
         return out[0] if packed else out
 
-    if initial_slots is not None and needs_gradient(initial_states):
-        raise ValueError("causal_conv: initial_states must not require a gradient if initial_slots is given")
-    if initial_states is not None and final_states is not None:
-        initial_states = initial_states.clone()  # The backward pass reads it, and the two may be one tensor.
+    initial_states = steady_states("causal_conv", initial_states, initial_slots, final_states)
     apply: Callable[..., tuple[Tensor, Tensor | None]] = _CausalConv.apply
     out, final = apply(x, weight, bias, initial_states, *indices, (final_states, final_slots), options)
-    if final_states is not None and final is not None:
-        final_states.copy_(final)
+    tie(final_states, final)
     return out[0] if packed else out
 
 
@@ -99,15 +95,14 @@ def _forward(x: Tensor, *inputs: Tensor | None, final: tuple[Any, Any], options:
 
 
 class _CausalConv(torch.autograd.Function):
-    """Returns the output, and final states that have no slots as a new tensor. A pool is written in place."""
+    """Writes final states in place. Returns the output, and an alias of final states that have no slots."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
         *inputs, (states, slots), ctx.options = arguments
-        fresh = torch.empty_like(states) if states is not None and slots is None else None
-        out = _forward(*inputs, final=(states if fresh is None else fresh, slots), options=ctx.options)
+        out = _forward(*inputs, final=(states, slots), options=ctx.options)
         ctx.save_for_backward(*inputs)
-        return out, fresh
+        return out, states.detach() if states is not None and slots is None else None
 
     @staticmethod
     def backward(ctx: Any, *douts: Tensor | None) -> Any:

@@ -1,13 +1,15 @@
 """The Mamba-2 recurrence: a scan over whole sequences, and a step for decoding."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tegula import _library
 from tegula._autograd import forward_only
+from tegula._gradients import empty_gradients, first_order, needs_gradient, steady_states, tie
 
 
 def ssd_scan(
@@ -43,6 +45,9 @@ def ssd_scan(
         S = exp(d * A) * S + d * outer(x, B)
         out = (S @ C + D * x) * silu(z)
 
+    Gradients go to x, dt, A, B, C, D, z, dt_bias and initial_states, and come from final_states too. A pool with slots
+    has none, and nor have saved states.
+
     Args:
         x, z: [batch, length, heads, head_dim] in float32, float16 or bfloat16, with any strides. For packed tokens,
             leave the batch axis off x, z, dt, B, C, seq_idx and out.
@@ -60,16 +65,26 @@ def ssd_scan(
         saved_states, saved_slots: Where the state after each of those tokens goes.
         pad_slot: This slot, like any outside its pool, reads as zeros and is never written.
         out: Where to write the output. It must not overlap an input.
-        kernel: Forces a kernel of `tegula.kernels()`.
+        kernel: Forces a kernel of `tegula.kernels()`, and in the backward pass the one of that name.
     """
     result = torch.empty_like(x, memory_format=torch.contiguous_format) if out is None else out
     dt_min, dt_max = dt_limit
+    if needs_gradient(x, dt, A, B, C, D, z, dt_bias, initial_states):
+        initial_states = steady_states("ssd_scan", initial_states, initial_slots, final_states, saved_states)
+        inputs = (x, dt, A, B, C, D, z, dt_bias, initial_states, initial_slots, cu_seqlens, seq_idx)
+        outputs = (result, final_states, final_slots, save_positions, saved_states, saved_slots)
+        apply: Callable[..., tuple[Tensor, Tensor | None]] = _SsdScan.apply
+        result, final = apply(*inputs, outputs, (dt_softplus, dt_min, dt_max, pad_slot, kernel))
+        tie(final_states, final)
+        tie(out, result)
+        return result if out is None else out
+
     _library.native.run_ssd_scan(
         x, dt, A, B, C, result, D, z, dt_bias, dt_softplus, dt_min, dt_max, cu_seqlens, seq_idx,
         initial_states, initial_slots, final_states, final_slots, save_positions, saved_states, saved_slots,
         pad_slot, kernel,
     )  # fmt: skip
-    return forward_only("ssd_scan", result, x, dt, A, B, C, D, z, dt_bias, initial_states)
+    return result
 
 
 def ssd_step(
@@ -118,3 +133,30 @@ def ssd_step(
         kernel,
     )  # fmt: skip
     return forward_only("ssd_step", result, state, x, dt, A, B, C, D, z, dt_bias)
+
+
+class _SsdScan(torch.autograd.Function):
+    """Writes its outputs in place, and returns aliases of those that have a gradient. It saves only its inputs."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+        *inputs, (out, final_states, final_slots, *saves), ctx.options = arguments
+        x, dt, A, B, C, D, z, dt_bias, initial_states, initial_slots, cu_seqlens, seq_idx = inputs
+        *step_rule, pad_slot, kernel = ctx.options
+        _library.native.run_ssd_scan(
+            x, dt, A, B, C, out, D, z, dt_bias, *step_rule, cu_seqlens, seq_idx,
+            initial_states, initial_slots, final_states, final_slots, *saves, pad_slot, kernel,
+        )  # fmt: skip
+        ctx.save_for_backward(*inputs)
+        ctx.set_materialize_grads(False)
+        return out.detach(), final_states.detach() if final_states is not None and final_slots is None else None
+
+    @staticmethod
+    def backward(ctx: Any, *douts: Tensor | None) -> Any:
+        inputs = ctx.saved_tensors
+        dout, dfinal = douts
+        if dout is None:
+            dout = inputs[0].new_zeros(inputs[0].shape)
+        gradients = empty_gradients(*inputs[:8], inputs[8] if ctx.needs_input_grad[8] else None, dense=True)
+        _library.native.run_ssd_scan_backward(*inputs, dout, dfinal, *gradients, *ctx.options)
+        return *first_order("ssd_scan", gradients, (*inputs, *douts)), None, None, None, None, None

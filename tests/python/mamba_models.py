@@ -6,7 +6,6 @@ import importlib
 import sys
 from unittest import mock
 
-import pytest
 import torch
 
 import tegula
@@ -75,12 +74,6 @@ def main(device):
     calls = {"run_ssd_scan": 2 * LAYERS, "run_ssd_step": 3 * LAYERS}
     calls |= {"run_causal_conv": 2 * LAYERS, "run_causal_conv_step": 3 * LAYERS}
     compare(model, [PROMPT, 1, 1, 9, 1], calls, 1e-4)
-
-    # There is no backward pass yet, and training must say so.
-    tokens = torch.randint(100, (2, PROMPT), device=device)
-    loss = model.train()(tokens, labels=tokens).loss
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        loss.backward()
 
     compare(model.eval().bfloat16(), [PROMPT, 1, 1, 9, 1], calls, 0.05)
 

@@ -94,12 +94,14 @@ def test_cu_seqlens_resets_nothing(backend):
         mamba_chunk_scan_combined(**case | {"cu_seqlens": None}, return_varlen_states=True)
 
 
-def test_a_gradient_of_the_final_state_raises(backend):
+def test_a_gradient_of_the_varlen_states_raises(backend):
     case = scan_inputs(backend)
     case["A"].requires_grad_()
-    _, final = mamba_chunk_scan_combined(**case, chunk_size=64, return_final_states=True)
+    _, varlen = mamba_chunk_scan_combined(
+        **case, chunk_size=64, cu_seqlens=starts(case, [150]), return_varlen_states=True
+    )
     with pytest.raises(NotImplementedError, match="no backward pass"):
-        (final.sum() + case["A"].sum()).backward()
+        (varlen.sum() + case["A"].sum()).backward()
 
 
 @pytest.mark.parametrize("groups_axis", [True, False])

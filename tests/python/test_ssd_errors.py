@@ -119,10 +119,9 @@ def test_all_tensors_are_on_one_device(backend):
 
 
 @pytest.mark.parametrize("with_out", [False, True])
-@pytest.mark.parametrize(("operation", "inputs"), [("ssd_scan", scan_inputs), ("ssd_step", step_inputs)])
-def test_a_backward_pass_raises(backend, operation, inputs, with_out):
-    case = inputs(backend)
+def test_a_backward_pass_through_the_step_raises(backend, with_out):
+    case = step_inputs(backend)
     case["A"].requires_grad_()
-    out = getattr(tegula, operation)(**case, out=torch.empty_like(case["x"]) if with_out else None)
-    with pytest.raises(NotImplementedError, match=f"{operation} has no backward pass"):
+    out = tegula.ssd_step(**case, out=torch.empty_like(case["x"]) if with_out else None)
+    with pytest.raises(NotImplementedError, match="ssd_step has no backward pass"):
         out.sum().backward()

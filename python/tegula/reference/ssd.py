@@ -1,4 +1,7 @@
-"""The Mamba-2 recurrence in float64, one token at a time. It shares nothing with the kernels."""
+"""The Mamba-2 recurrence in float64, one token at a time. It shares nothing with the kernels.
+
+Autograd through the scan defines its gradients.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -43,7 +46,6 @@ def _sequences(row: int, length: int, cu_seqlens: Tensor | None, labels: Tensor 
         yield range(length), row
 
 
-@torch.no_grad()
 def ssd_scan(
     x: Tensor,
     dt: Tensor,
@@ -73,14 +75,15 @@ def ssd_scan(
     batch = math.prod(x.shape[:-3])
     steps = _step_sizes(dt, dt_bias, dt_softplus).clamp(*dt_limit)
 
-    # A group's heads and channels are the rows of one matrix.
-    decays = torch.exp(steps * A.double()).reshape(batch, length, heads, 1, 1)
-    inputs = (steps[..., None] * x.double()).reshape(batch, length, groups, heads // groups * head_dim, 1)
-    B_rows = B.double().reshape(batch, length, groups, 1, size)
-    C_columns = C.double().reshape(batch, length, groups, size, 1)
-    y = torch.empty(inputs.shape, dtype=torch.float64, device=x.device)
-    state = y.new_empty(heads, head_dim, size)
-    grouped = state.view(groups, heads // groups * head_dim, size)
+    # A token of a group is one matrix, whose rows are the group's heads and channels.
+    tokens_in_all, rows = batch * length, heads // groups * head_dim
+    decays = (
+        torch.exp(steps * A.double()).repeat_interleave(head_dim, -1).reshape(tokens_in_all, groups, rows, 1).unbind()
+    )
+    inputs = (steps[..., None] * x.double()).reshape(tokens_in_all, groups, rows, 1).unbind()
+    B_rows = B.double().reshape(tokens_in_all, groups, 1, size).unbind()
+    C_columns = C.double().reshape(tokens_in_all, groups, size, 1).unbind()
+    y = []
 
     saves: dict[int, list[Tensor]] = {}
     for entry, position in enumerate([] if save_positions is None else save_positions.tolist()):
@@ -98,16 +101,17 @@ def ssd_scan(
                 last = row if tokens.stop == length else None
 
             source = _slot(initial_states, initial_slots, first, pad_slot)
-            state[:] = 0 if source is None else source
-            for token in tokens:
-                state *= decays[row, token]
-                grouped.addcmul_(inputs[row, token], B_rows[row, token])
-                torch.bmm(grouped, C_columns[row, token], out=y[row, token])
-                for target in saves.get(row * length + token, ()):
-                    target.copy_(state)
+            state = steps.new_zeros(groups, rows, size)
+            if source is not None:
+                state = state + source.reshape(state.shape)
+            for token in range(row * length + tokens.start, row * length + tokens.stop):
+                state = (state * decays[token]).addcmul_(inputs[token], B_rows[token])
+                y.append(state @ C_columns[token])
+                for target in saves.get(token, ()):
+                    target.copy_(state.view(target.shape))
             if (target := _slot(final_states, final_slots, last, pad_slot)) is not None:
-                target.copy_(state)
-    return _skip_and_gate(y.view(x.shape), x, D, z)
+                target.copy_(state.view(target.shape))
+    return _skip_and_gate(torch.stack(y).view(x.shape) if y else x.double(), x, D, z)
 
 
 @torch.no_grad()

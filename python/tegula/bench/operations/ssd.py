@@ -1,4 +1,7 @@
-"""Rows for the Mamba-2 scan and its decoding step, on slices of one projection as models pass them."""
+"""Rows for the Mamba-2 scan and its decoding step, on slices of one projection as models pass them.
+
+A training row is the forward and the backward pass.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -47,6 +50,17 @@ GPU_SCANS = [
     ("falcon-h1-3b", Shape(2, 8192, 32, 128, 256), 874.9),
     ("zamba2-2.7b", Shape(4, 4096, 80, state=64), 544.5),
 ]
+GPU_TRAINING = [
+    ("mamba2-2.7b", Shape(8, 4096, 80), 6796.5),
+    ("mamba2-2.7b", Shape(1, 2048, 80), 567.5),
+    ("mamba2-2.7b", Shape(1, 32768, 80), 6784.0),
+    ("nemotron-h-8b", Shape(4, 8192, 128, groups=8), 11852.4),
+    ("nemotron3-nano", Shape(1, 8192, 64, groups=8), 1744.7),
+    ("granite-small-tp8", Shape(1, 65536, 16), 3745.1),
+    ("nemotron-nano-v2", Shape(1, 8192, 128, 80, groups=8), 3944.5),
+    ("falcon-h1-3b", Shape(2, 8192, 32, 128, 256), 3867.5),
+    ("zamba2-2.7b", Shape(4, 4096, 80, state=64), 2582.2),
+]
 GPU_STEPS = [
     (torch.float32, Shape(1, 1, 128, groups=8), 5.3),
     (torch.float32, Shape(16, 1, 128, groups=8), 52.5),
@@ -69,6 +83,7 @@ def rows(device: torch.device) -> Iterator[Row]:
     yield from itertools.starmap(partial(_scan_row, device), GPU_SCANS)
     yield _scan_row(device, "three-heads", Shape(1, 65536, 3))
     yield _packed_row(device, Shape(1, sum(PACKED_LENGTHS), 80))
+    yield from itertools.starmap(partial(_training_row, device), GPU_TRAINING)
     yield from itertools.starmap(partial(_step_row, device), GPU_STEPS)
 
 
@@ -115,6 +130,33 @@ def _scan_row(device: torch.device, model: str, shape: Shape, peer_us: float | N
         peers=peers,
         h100_peer_us=peer_us,
     )
+
+
+def _training_row(device: torch.device, model: str, shape: Shape, peer_us: float | None = None) -> Row:
+    def inputs() -> tuple[Inputs, Tensor]:
+        made = _inputs(device, shape)
+        return made, torch.randn_like(made["x"])
+
+    def training(scan: Callable[..., Tensor]) -> Callable[[tuple[Inputs, Tensor]], Call]:
+        def step(given: Inputs, dout: Tensor, **options: Any) -> object:
+            leaves = {name: x.detach().requires_grad_() for name, x in given.items() if isinstance(x, Tensor)}
+            with torch.enable_grad():
+                return torch.autograd.grad(scan(**given | leaves, **options), list(leaves.values()), dout)
+
+        return lambda made: partial(step, *made)
+
+    def ours(**given: Any) -> Tensor:
+        final_states = torch.empty(shape.batch, shape.heads, shape.head_dim, shape.state, device=device)
+        return ssd_scan(**given, final_states=final_states)
+
+    peers = {}
+    if device.type == "cuda" and (peer := import_peer("mamba_ssm.ops.triton.ssd_combined")):
+        scan = partial(peer.mamba_chunk_scan_combined, chunk_size=256, return_final_states=True)
+        peers["mamba_ssm"] = training(lambda **given: scan(**given)[0])
+    read, written = shape.token_bytes()
+    work = Work(2 * read + written, written + read, 3 * _scan_work(shape, shape.batch).flops)
+    name = f"train {model} {shape.batch}x{shape.length}"
+    return Row(name, work, inputs, training(ours), peers, h100_peer_us=peer_us)
 
 
 def _packed_row(device: torch.device, shape: Shape) -> Row:

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from tegula import _library
 from tegula._autograd import forward_only
+from tegula._gradients import needs_gradient
+from tegula.ssd import ssd_scan
 
 
 def mamba_chunk_scan_combined(
@@ -34,7 +36,7 @@ def mamba_chunk_scan_combined(
     """Return the output, then the final states and the `varlen` states if they were asked for.
 
     `chunk_size` is ignored. `cu_seqlens` resets nothing: it says where to take the `varlen` states, of which an empty
-    sequence's is zeros.
+    sequence's is zeros. Those have no gradient.
     """
     if x.dim() != 4:
         raise ValueError(f"mamba_chunk_scan_combined: x must have 4 axes, found shape {list(x.shape)}")
@@ -43,23 +45,27 @@ def mamba_chunk_scan_combined(
 
     batch, _, heads, head_dim = x.shape
     state_shape = (heads, head_dim, B.shape[-1])
-    out = torch.empty_like(x, memory_format=torch.contiguous_format)
-    results = [out]
     final = varlen = last_tokens = None
     if return_final_states:
         final = torch.empty(batch, *state_shape, dtype=torch.float32, device=x.device)
-        results.append(final)
     if return_varlen_states and cu_seqlens is not None:
         last_tokens = torch.where(cu_seqlens.diff() > 0, cu_seqlens[1:] - 1, -1)
         varlen = x.new_zeros((len(last_tokens), *state_shape), dtype=state_dtype or C.dtype)
-        results.append(varlen)
     dtype = x.dtype
     if B.dtype is not dtype or C.dtype is not dtype or (z is not None and z.dtype is not dtype):
         B, C, z = B.to(dtype), C.to(dtype), None if z is None else z.to(dtype)
-    # Going through `tegula.ssd_scan` would add to the host time.
-    _library.native.run_ssd_scan(
-        x, dt, A, B, C, out, D, z, dt_bias, dt_softplus, *dt_limit, None, seq_idx,
-        initial_states, None, final, None, last_tokens, varlen, None, -1, None,
-    )  # fmt: skip
-    result = tuple(results) if len(results) > 1 else out
-    return forward_only("ssd_scan", result, x, dt, A, B, C, D, z, dt_bias, initial_states)
+    if needs_gradient(x, dt, A, B, C, D, z, dt_bias, initial_states):
+        out = ssd_scan(
+            x, dt, A, B, C, D=D, z=z, dt_bias=dt_bias, dt_softplus=dt_softplus, dt_limit=dt_limit, seq_idx=seq_idx,
+            initial_states=initial_states, final_states=final, save_positions=last_tokens, saved_states=varlen,
+        )  # fmt: skip
+        varlen = None if varlen is None else forward_only("ssd_scan's varlen state", varlen, out)
+    else:  # Going through `ssd_scan` would add to the host time.
+        out = torch.empty_like(x, memory_format=torch.contiguous_format)
+        _library.native.run_ssd_scan(
+            x, dt, A, B, C, out, D, z, dt_bias, dt_softplus, *dt_limit, None, seq_idx,
+            initial_states, None, final, None, last_tokens, varlen, None, -1, None,
+        )  # fmt: skip
+    if final is None and varlen is None:
+        return out
+    return tuple(result for result in (out, final, varlen) if result is not None)
