@@ -1,8 +1,113 @@
-"""What autograd sees of an operation that has no backward pass."""
+"""The autograd rule of every operation."""
 
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
+
+Arguments = dict[str, Any]
+Backward = Callable[..., Mapping[str, Tensor | None]]
+
+_share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What `operator` was told of an operation."""
+
+    name: str
+    outputs: Sequence[str]
+    writes: Sequence[str]
+    backward: Backward | None
+    saves: Sequence[str] | None
+    keeps: Sequence[str]
+    carries: Mapping[str, str]
+
+
+def as_tuple(result: Any) -> tuple[Any, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def differentiate(rule: Rule, run: Callable[[Arguments], Any], arguments: Arguments, *, traced: bool) -> Any:
+    """Return `run(arguments)`, recorded for autograd.
+
+    Where a gradient may come back from a tensor of the caller's, the kernel writes an alias, and `copy_` then gives the
+    tensor its history without moving anything. A traced graph may not hold such aliases, so there it is a copy.
+    """
+    if rule.carries and arguments["initial_slots"] is not None:
+        for name, x in arguments.items():
+            if name.startswith("initial_") and getattr(x, "requires_grad", False):
+                raise ValueError(f"{rule.name}: {name} must not require a gradient if initial_slots is given")
+    states = [name for name, slots in rule.carries.items() if arguments[slots] is None]
+    targets = {name: arguments[name] for name in (*rule.outputs, *states) if isinstance(arguments[name], Tensor)}
+    inputs = [
+        (name, x)
+        for name, value in arguments.items()
+        if name not in targets and name not in rule.carries
+        for x in (value if isinstance(value, list | tuple) else (value,))
+        if isinstance(x, Tensor) and x.requires_grad
+    ]
+    twins = {name: x.detach().clone() if traced else x.detach() for name, x in targets.items()}
+    call = SimpleNamespace(rule=rule, run=run, arguments=arguments, twins=twins, names=[name for name, _ in inputs])
+    values = _Recorded.apply(call, *(x for _, x in inputs))  # type: ignore[no-untyped-call]
+
+    count = len(values) - len(rule.carries)
+    results = list(values[:count])
+    for name, state in zip(rule.carries, values[count:], strict=True):
+        if name in targets:
+            targets[name].copy_(state)
+    for number, name in enumerate(rule.outputs):
+        if name in targets:
+            results[number] = targets[name].copy_(results[number])
+    return tuple(results) if count > 1 else results[0]
+
+
+class _Recorded(torch.autograd.Function):
+    """Returns the operation's results, then the states that it carries."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Any, *_inputs: Tensor) -> tuple[Any, ...]:
+        ctx.rule, ctx.names = call.rule, call.names
+        saved = _inputs_to_save(call.rule, call.arguments)
+        results = as_tuple(call.run({**call.arguments, **call.twins}))
+        ctx.count, visible = len(results), len(results) - len(call.rule.keeps)
+        saved.update(zip(call.rule.keeps, results[visible:], strict=True))
+        ctx.mark_non_differentiable(*(x for x in results[visible:] if x is not None))
+        ctx.save_for_backward(*saved.values())
+        ctx.saved_names = list(saved)
+        ctx.options = {name: value for name, value in call.arguments.items() if not isinstance(value, Tensor)}
+        ctx.blanks = [None if x is None else (x.shape, x.dtype, x.device) for x in results[:visible]]
+        ctx.set_materialize_grads(False)
+        return *results, *map(call.twins.get, call.rule.carries)
+
+    @staticmethod
+    def backward(ctx: Any, *douts: Tensor | None) -> Any:
+        rule = ctx.rule
+        if rule.backward is None:
+            raise NotImplementedError(f"tegula.{rule.name} has no backward pass")
+        call = SimpleNamespace(**ctx.options, **dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True)))
+        # An unused result's gradient is zeros, while an unused state's stays None.
+        filled = [
+            torch.zeros(blank[0], dtype=blank[1], device=blank[2]) if dout is None and blank else dout
+            for dout, blank in zip(douts, ctx.blanks, strict=False)
+        ]
+        gradients = rule.backward(call, *filled, *douts[ctx.count :])
+        return None, *(gradients[name] for name in ctx.names)
+
+
+def _inputs_to_save(rule: Rule, arguments: Arguments) -> dict[str, Tensor]:
+    tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
+    written = [tensors.pop(name) for name in (*rule.outputs, *rule.writes) if name in tensors]
+    # Initial and final states may be one tensor.
+    return {
+        name: x.clone() if any(_share_storage(x, other) for other in written) else x
+        for name, x in tensors.items()
+        if rule.backward is not None and (rule.saves is None or name in rule.saves)
+    }
+
 
 Result = TypeVar("Result")
 

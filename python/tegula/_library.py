@@ -5,6 +5,7 @@ from typing import Any
 
 import torch  # noqa: F401  (First, so that the library shares PyTorch's OpenMP runtime.)
 import tvm_ffi
+from torch._subclasses.fake_tensor import FakeTensor
 
 
 def _load() -> Any:
@@ -15,3 +16,15 @@ def _load() -> Any:
 
 
 native = _load()
+
+
+class _Idle:
+    """Has every function of the library, and each does nothing."""
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda *_: None
+
+
+def native_for(x: object) -> Any:
+    """The library to call with `x`. For a tensor without data, it launches nothing."""
+    return _Idle() if type(x) is FakeTensor or getattr(x, "is_meta", False) else native

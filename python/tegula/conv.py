@@ -1,16 +1,24 @@
 """The causal depthwise convolution in front of a Mamba scan: over whole sequences, and as a step for decoding."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tegula import _library
-from tegula._autograd import forward_only
-from tegula._gradients import empty_gradients, first_order, needs_gradient, steady_states, tie
+from tegula._gradients import empty_gradients
+from tegula._library import native_for
+from tegula._operator import operator
 
 
+def _backward(call: Any, dout: Tensor, dfinal: Tensor | None) -> dict[str, Tensor | None]:
+    gradients = _causal_conv_backward(
+        dout, dfinal, call.x, call.weight, call.bias, call.initial_states, call.initial_slots, call.cu_seqlens,
+        call.seq_idx, call.silu, call.pad_slot, call.kernel,
+    )  # fmt: skip
+    return dict(zip(("x", "weight", "bias", "initial_states"), gradients, strict=True))
+
+
+@operator(writes=["final_states"], backward=_backward, carries={"final_states": "final_slots"})
 def causal_conv(
     x: Tensor,
     weight: Tensor,
@@ -44,21 +52,16 @@ def causal_conv(
             last, oldest first. They may be one tensor.
         kernel: Forces a kernel of `tegula.kernels()`.
     """
-    packed = x.dim() == 2
-    if packed:
-        x, seq_idx = x[None], None if seq_idx is None else seq_idx[None]
-    indices, options = (initial_slots, cu_seqlens, seq_idx), (silu, pad_slot, kernel)
-    if not needs_gradient(x, weight, bias, initial_states):
-        out = _forward(x, weight, bias, initial_states, *indices, final=(final_states, final_slots), options=options)
-        return out[0] if packed else out
-
-    initial_states = steady_states("causal_conv", initial_states, initial_slots, final_states)
-    apply: Callable[..., tuple[Tensor, Tensor | None]] = _CausalConv.apply
-    out, final = apply(x, weight, bias, initial_states, *indices, (final_states, final_slots), options)
-    tie(final_states, final)
-    return out[0] if packed else out
+    out = torch.empty_like(x)
+    tokens, indices, outs = _batched(x, seq_idx, out)
+    native_for(x).run_causal_conv(
+        tokens, weight, bias, initial_states, initial_slots, cu_seqlens, indices, outs, final_states, final_slots,
+        silu, pad_slot, kernel,
+    )  # fmt: skip
+    return out
 
 
+@operator(writes=["state"])
 def causal_conv_step(
     state: Tensor,
     x: Tensor,
@@ -84,29 +87,34 @@ def causal_conv_step(
     """
     out = torch.empty_like(x)
     tokens, outs = (x[:, None], out[:, None]) if x.dim() == 2 else (x, out)
-    _library.native.run_causal_conv_step(state, tokens, weight, bias, outs, silu, slots, positions, pad_slot, kernel)
-    return forward_only("causal_conv_step", out, state, x, weight, bias)
-
-
-def _forward(x: Tensor, *inputs: Tensor | None, final: tuple[Any, Any], options: tuple[Any, ...]) -> Tensor:
-    out = torch.empty_like(x)
-    _library.native.run_causal_conv(x, *inputs, out, *final, *options)
+    native_for(x).run_causal_conv_step(state, tokens, weight, bias, outs, silu, slots, positions, pad_slot, kernel)
     return out
 
 
-class _CausalConv(torch.autograd.Function):
-    """Writes final states in place. Returns the output, and an alias of final states that have no slots."""
+@operator()
+def _causal_conv_backward(
+    dout: Tensor,
+    dfinal: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    initial_states: Tensor | None,
+    initial_slots: Tensor | None,
+    cu_seqlens: Tensor | None,
+    seq_idx: Tensor | None,
+    silu: bool,
+    pad_slot: int,
+    kernel: str | None,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    dx, dweight, dbias, dinitial = empty_gradients(x, weight, bias, initial_states if initial_slots is None else None)
+    tokens, indices, douts, dtokens = _batched(x, seq_idx, dout, dx)
+    native_for(x).run_causal_conv_backward(
+        tokens, weight, bias, initial_states, initial_slots, cu_seqlens, indices, douts, dfinal,
+        dtokens, dweight, dbias, dinitial, silu, pad_slot, kernel,
+    )  # fmt: skip
+    return dx, dweight, dbias, dinitial
 
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
-        *inputs, (states, slots), ctx.options = arguments
-        out = _forward(*inputs, final=(states, slots), options=ctx.options)
-        ctx.save_for_backward(*inputs)
-        return out, states.detach() if states is not None and slots is None else None
 
-    @staticmethod
-    def backward(ctx: Any, *douts: Tensor | None) -> Any:
-        inputs = ctx.saved_tensors
-        gradients = empty_gradients(*inputs[:3], inputs[3] if ctx.needs_input_grad[3] else None)
-        _library.native.run_causal_conv_backward(*inputs, *douts, *gradients, *ctx.options)
-        return *first_order("causal_conv", gradients, (*inputs, *douts)), None, None, None, None, None
+def _batched(x: Tensor, *others: Tensor | None) -> tuple[Tensor | None, ...]:
+    """Give packed tokens a batch axis."""
+    return (x, *others) if x.dim() != 2 else tuple(None if t is None else t[None] for t in (x, *others))

@@ -5,13 +5,13 @@ saturate. NaN stays NaN, or becomes 0 in a format that has none. Every device gi
 """
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from tegula import _library
-from tegula._autograd import forward_only
+from tegula._library import native_for
+from tegula._operator import operator
 
 Block = Literal["tensor", "row"] | Sequence[int]
 """What shares a scale: the whole tensor, each row, or each block of (rows, columns)."""
@@ -24,6 +24,11 @@ _PACKINGS: dict[Format | None, int] = {"e2m1": 1, torch.float4_e2m1fn_x2: 1, "in
 _WHOLE = 2**63 - 1
 
 
+def _permute_backward(call: Any, dout: Tensor) -> dict[str, Tensor]:
+    return {"x": dout.movedim(tuple(range(dout.dim())), tuple(call.dims))}
+
+
+@operator(outputs=["out"], backward=_permute_backward, saves=[])
 def permute(
     x: Tensor,
     dims: Sequence[int],
@@ -46,10 +51,11 @@ def permute(
     # Bad axes are left for the library to refuse.
     shape = [sizes[dim] for dim in dims] if _is_permutation(dims, len(sizes)) else []
     result = _output("permute", x, shape, dtype, out)
-    _library.native.run_permute(x, tuple(dims), result, kernel)
-    return forward_only("permute", result, x)
+    native_for(x).run_permute(x, tuple(dims), result, kernel)
+    return result
 
 
+@operator(outputs=["out"], backward=lambda call, dout: {"x": dout.transpose(call.dim0, call.dim1)}, saves=[])
 def transpose(
     x: Tensor,
     dim0: int = -2,
@@ -61,17 +67,18 @@ def transpose(
 ) -> Tensor:
     """`permute` that exchanges two axes, by default the last two."""
     result = _output("transpose", x, _exchanged(x.shape, dim0, dim1), dtype, out)
-    _library.native.run_transpose(x, dim0, dim1, result, kernel)
-    return forward_only("transpose", result, x)
+    native_for(x).run_transpose(x, dim0, dim1, result, kernel)
+    return result
 
 
+@operator(outputs=["out"], backward=lambda _, dout: {"x": dout}, saves=[])
 def convert(
     x: Tensor, dtype: torch.dtype | None = None, *, out: Tensor | None = None, kernel: str | None = None
 ) -> Tensor:
     """`permute` that keeps the order of the axes."""
     result = _output("convert", x, x.shape, dtype, out)
-    _library.native.run_convert(x, result, kernel)
-    return forward_only("convert", result, x)
+    native_for(x).run_convert(x, result, kernel)
+    return result
 
 
 def quantize(
@@ -106,20 +113,41 @@ def quantize(
     """
     rows, columns = _block_sizes("quantize", block)
     packing = _packing("quantize", format)
+    code_dtype = torch.uint8 if isinstance(format, str) else format
+    return _quantize(
+        x, code_dtype, packing, rows, columns, scale_dtype, scales, tensor_scale, transpose, out, out_scales, kernel
+    )
+
+
+@operator(outputs=["out", "out_scales"])
+def _quantize(
+    x: Tensor,
+    code_dtype: torch.dtype,
+    packing: int,
+    rows: int | None,
+    columns: int | None,
+    scale_dtype: torch.dtype | None = None,
+    scales: Tensor | None = None,
+    tensor_scale: Tensor | None = None,
+    transpose: bool = False,
+    out: Tensor | None = None,
+    out_scales: Tensor | None = None,
+    kernel: str | None = None,
+) -> tuple[Tensor, Tensor]:
     if scales is not None and out_scales is not None:
         raise ValueError("quantize: out_scales must be None when scales are given, found a tensor")
     shape = _exchanged(x.shape, -2, -1) if transpose else list(x.shape)
     code_shape = [*shape[:-1], shape[-1] // 2] if packing and shape else shape
-    codes = _output("quantize", x, code_shape, torch.uint8 if isinstance(format, str) else format, out)
+    codes = _output("quantize", x, code_shape, code_dtype, out)
     given = out_scales if scales is None else scales
     dtype = scale_dtype or (torch.float32 if given is None else None)
     factors = _output("quantize", x, _scale_shape(shape, rows, columns), dtype, given, name="scales")
-    _library.native.run_quantize(
+    native_for(x).run_quantize(
         x, _as_bytes(codes), factors, rows, columns, packing, tensor_scale, transpose, scales is not None, kernel
     )
     if scales is None and x.numel() == 0:
         factors.fill_(1)
-    return forward_only("quantize", (codes, factors), x, scales, tensor_scale)
+    return codes, factors
 
 
 def dequantize(
@@ -148,13 +176,29 @@ def dequantize(
     packing = _packing("dequantize", format or codes.dtype)
     if codes.dtype != (torch.uint8 if isinstance(format, str) else format or codes.dtype):
         raise ValueError(f"dequantize: codes must have the dtype of format {format!r}, found {codes.dtype}")
+    return _dequantize(codes, scales, packing, rows, columns, dtype, tensor_scale, transpose, out, kernel)
+
+
+@operator(outputs=["out"])
+def _dequantize(
+    codes: Tensor,
+    scales: Tensor,
+    packing: int,
+    rows: int | None,
+    columns: int | None,
+    dtype: torch.dtype | None = None,
+    tensor_scale: Tensor | None = None,
+    transpose: bool = False,
+    out: Tensor | None = None,
+    kernel: str | None = None,
+) -> Tensor:
     shape = [*codes.shape[:-1], codes.shape[-1] * 2] if packing and codes.ndim else codes.shape
     shape = _exchanged(shape, -2, -1) if transpose else shape
     result = _output("dequantize", codes, shape, dtype or (torch.bfloat16 if out is None else None), out)
-    _library.native.run_dequantize(
+    native_for(codes).run_dequantize(
         result, _as_bytes(codes), scales, rows, columns, packing, tensor_scale, transpose, kernel
     )
-    return forward_only("dequantize", result, codes, scales, tensor_scale)
+    return result
 
 
 def _output(
@@ -198,8 +242,12 @@ def _packing(operation: str, format: Format) -> int:
 def _scale_shape(shape: list[int], rows: int | None, columns: int | None) -> list[int]:
     if rows is None or columns is None:
         return []
-    last = [-(-size // max(length, 1)) for size, length in zip(shape[:-3:-1], (columns, rows), strict=False)]
+    last = [_blocks(size, length) for size, length in zip(shape[:-3:-1], (columns, rows), strict=False)]
     return shape[:-2] + last[::-1]
+
+
+def _blocks(size: int, length: int) -> int:
+    return min(size, 1) if length == _WHOLE else -(-size // max(length, 1))
 
 
 def _as_bytes(codes: Tensor) -> Tensor:

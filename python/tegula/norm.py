@@ -5,10 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tegula import _library
-from tegula._gradients import empty_gradients, first_order, needs_gradient
+from tegula._gradients import empty_gradients
+from tegula._library import native_for
+from tegula._operator import operator
 
 
+def _backward(call: Any, dout: Tensor) -> dict[str, Tensor | None]:
+    gradients = _rms_norm_backward(
+        dout, call.x, call.weight, call.bias, call.z, call.eps, call.group_size, call.norm_before_gate, call.kernel
+    )
+    return dict(zip(("x", "weight", "bias", "z"), gradients, strict=True))
+
+
+@operator(same_dtype=["x", "z"], backward=_backward)
 def rms_norm(
     x: Tensor,
     weight: Tensor,
@@ -36,32 +45,32 @@ def rms_norm(
         raise ValueError(f"rms_norm: z must have shape {list(shape)}, found {list(z.shape)}")
     if not shape:
         raise ValueError("rms_norm: x must have shape [..., channels], found []")
-    if len(shape) != 2:
-        rows = (shape[:-1].numel(), shape[-1])
-        x, z = x.reshape(rows), None if z is None else z.reshape(rows)
-    options = (eps, shape[-1] if group_size is None else group_size, norm_before_gate, kernel)
-    run = _RmsNorm.apply if needs_gradient(x, weight, bias, z) else _forward
-    out: Tensor = run(x, weight, bias, z, options)
-    return out if len(shape) == 2 else out.view(shape)
-
-
-def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, z: Tensor | None, options: tuple[Any, ...]) -> Tensor:
     out = torch.empty_like(x, memory_format=torch.contiguous_format)
-    _library.native.run_rms_norm(x, weight, bias, z, out, *options)
+    size = shape[-1] if group_size is None else group_size
+    native_for(x).run_rms_norm(_rows(x), weight, bias, _rows(z), _rows(out), eps, size, norm_before_gate, kernel)
     return out
 
 
-class _RmsNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        *inputs, ctx.options = arguments
-        out = _forward(*arguments)
-        ctx.save_for_backward(*inputs)
-        return out
+@operator()
+def _rms_norm_backward(
+    dout: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    z: Tensor | None,
+    eps: float,
+    group_size: int | None,
+    norm_before_gate: bool,
+    kernel: str | None,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    inputs = (_rows(x), weight, bias, _rows(z))
+    dx, dweight, dbias, dz = empty_gradients(*inputs)
+    size = x.shape[-1] if group_size is None else group_size
+    native_for(x).run_rms_norm_backward(
+        *inputs, _rows(dout), dx, dweight, dbias, dz, eps, size, norm_before_gate, kernel
+    )
+    return dx.view(x.shape), dweight, dbias, None if dz is None else dz.view(x.shape)
 
-    @staticmethod
-    def backward(ctx: Any, *douts: Tensor) -> Any:
-        inputs = ctx.saved_tensors
-        gradients = empty_gradients(*inputs)
-        _library.native.run_rms_norm_backward(*inputs, *douts, *gradients, *ctx.options)
-        return *first_order("rms_norm", gradients, (*inputs, *douts)), None
+
+def _rows(x: Tensor | None) -> Tensor | None:
+    return x if x is None or x.dim() == 2 else x.flatten(0, -2) if x.dim() > 2 else x[None]

@@ -1,17 +1,32 @@
 """The Mamba-2 recurrence: a scan over whole sequences, and a step for decoding."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tegula import _library
-from tegula._autograd import forward_only
-from tegula._gradients import empty_gradients, first_order, needs_gradient, steady_states, tie
+from tegula._gradients import empty_gradients
+from tegula._library import native_for
+from tegula._operator import operator
 
 
+def _backward(call: Any, dout: Tensor, dfinal: Tensor | None) -> dict[str, Tensor | None]:
+    gradients = _ssd_scan_backward(
+        dout, dfinal, call.x, call.dt, call.A, call.B, call.C, call.D, call.z, call.dt_bias, call.initial_states,
+        call.initial_slots, call.cu_seqlens, call.seq_idx, call.dt_softplus, call.dt_limit, call.pad_slot, call.kernel,
+    )  # fmt: skip
+    return dict(zip(("x", "dt", "A", "B", "C", "D", "z", "dt_bias", "initial_states"), gradients, strict=True))
+
+
+@operator(
+    outputs=["out"],
+    writes=["final_states", "saved_states"],
+    same_dtype=["x", "B", "C", "z"],
+    backward=_backward,
+    carries={"final_states": "final_slots"},
+)
 def ssd_scan(
     x: Tensor,
     dt: Tensor,
@@ -69,17 +84,7 @@ def ssd_scan(
     """
     result = torch.empty_like(x, memory_format=torch.contiguous_format) if out is None else out
     dt_min, dt_max = dt_limit
-    if needs_gradient(x, dt, A, B, C, D, z, dt_bias, initial_states):
-        initial_states = steady_states("ssd_scan", initial_states, initial_slots, final_states, saved_states)
-        inputs = (x, dt, A, B, C, D, z, dt_bias, initial_states, initial_slots, cu_seqlens, seq_idx)
-        outputs = (result, final_states, final_slots, save_positions, saved_states, saved_slots)
-        apply: Callable[..., tuple[Tensor, Tensor | None]] = _SsdScan.apply
-        result, final = apply(*inputs, outputs, (dt_softplus, dt_min, dt_max, pad_slot, kernel))
-        tie(final_states, final)
-        tie(out, result)
-        return result if out is None else out
-
-    _library.native.run_ssd_scan(
+    native_for(x).run_ssd_scan(
         x, dt, A, B, C, result, D, z, dt_bias, dt_softplus, dt_min, dt_max, cu_seqlens, seq_idx,
         initial_states, initial_slots, final_states, final_slots, save_positions, saved_states, saved_slots,
         pad_slot, kernel,
@@ -87,6 +92,7 @@ def ssd_scan(
     return result
 
 
+@operator(outputs=["out"], writes=["state"])
 def ssd_step(
     state: Tensor,
     x: Tensor,
@@ -128,35 +134,38 @@ def ssd_step(
     """
     result = torch.empty_like(x, memory_format=torch.contiguous_format) if out is None else out
     dt_min, dt_max = dt_limit
-    _library.native.run_ssd_step(
+    native_for(x).run_ssd_step(
         state, x, dt, A, B, C, result, D, z, dt_bias, dt_softplus, dt_min, dt_max, slots, write_slots, pad_slot,
         kernel,
     )  # fmt: skip
-    return forward_only("ssd_step", result, state, x, dt, A, B, C, D, z, dt_bias)
+    return result
 
 
-class _SsdScan(torch.autograd.Function):
-    """Writes its outputs in place, and returns aliases of those that have a gradient. It saves only its inputs."""
-
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
-        *inputs, (out, final_states, final_slots, *saves), ctx.options = arguments
-        x, dt, A, B, C, D, z, dt_bias, initial_states, initial_slots, cu_seqlens, seq_idx = inputs
-        *step_rule, pad_slot, kernel = ctx.options
-        _library.native.run_ssd_scan(
-            x, dt, A, B, C, out, D, z, dt_bias, *step_rule, cu_seqlens, seq_idx,
-            initial_states, initial_slots, final_states, final_slots, *saves, pad_slot, kernel,
-        )  # fmt: skip
-        ctx.save_for_backward(*inputs)
-        ctx.set_materialize_grads(False)
-        return out.detach(), final_states.detach() if final_states is not None and final_slots is None else None
-
-    @staticmethod
-    def backward(ctx: Any, *douts: Tensor | None) -> Any:
-        inputs = ctx.saved_tensors
-        dout, dfinal = douts
-        if dout is None:
-            dout = inputs[0].new_zeros(inputs[0].shape)
-        gradients = empty_gradients(*inputs[:8], inputs[8] if ctx.needs_input_grad[8] else None, dense=True)
-        _library.native.run_ssd_scan_backward(*inputs, dout, dfinal, *gradients, *ctx.options)
-        return *first_order("ssd_scan", gradients, (*inputs, *douts)), None, None, None, None, None
+@operator()
+def _ssd_scan_backward(
+    dout: Tensor,
+    dfinal: Tensor | None,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    z: Tensor | None,
+    dt_bias: Tensor | None,
+    initial_states: Tensor | None,
+    initial_slots: Tensor | None,
+    cu_seqlens: Tensor | None,
+    seq_idx: Tensor | None,
+    dt_softplus: bool,
+    dt_limit: Sequence[float],
+    pad_slot: int,
+    kernel: str | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    inputs = (x, dt, A, B, C, D, z, dt_bias)
+    gradients = empty_gradients(*inputs, initial_states if initial_slots is None else None, dense=True)
+    native_for(x).run_ssd_scan_backward(
+        *inputs, initial_states, initial_slots, cu_seqlens, seq_idx, dout, dfinal, *gradients,
+        dt_softplus, *dt_limit, pad_slot, kernel,
+    )  # fmt: skip
+    return gradients

@@ -135,7 +135,7 @@ def test_a_second_derivative_is_refused(backend):
     case = inputs(backend, (1, 5, 8))
     x = case["x"].requires_grad_()
     (dx,) = torch.autograd.grad(tegula.causal_conv(**case).sum(), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="causal_conv's gradient has no backward pass"):
+    with pytest.raises(NotImplementedError, match="causal_conv_backward has no backward pass"):
         (dx.sum() + x.sum()).backward()
 
 

@@ -196,9 +196,13 @@ def test_bad_arguments_are_refused(call, message):
         call(torch.zeros(4, 6))
 
 
-def test_a_backward_pass_raises():
-    with pytest.raises(NotImplementedError, match="transpose has no backward"):
-        tegula.transpose(torch.zeros(2, 3, requires_grad=True)).sum().backward()
+def test_gradients_are_permuted_back():
+    x, dout = torch.randn(2, 3, 4, requires_grad=True), torch.randn(4, 2, 3).bfloat16()
+    out = torch.empty(4, 2, 3, dtype=torch.bfloat16)
+    assert tegula.permute(x, (-1, 0, 1), out=out) is out
+    assert torch.equal(torch.autograd.grad(out, x, dout)[0], dout.permute(1, 2, 0).float())
+    for result, expected in ((tegula.transpose(x), 2 * x), (tegula.convert(x), 2 * x)):
+        assert torch.equal(torch.autograd.grad(result.square().sum(), x)[0], expected)
 
 
 @pytest.mark.gpu

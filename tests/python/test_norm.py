@@ -63,7 +63,7 @@ def test_extreme_gates_and_zero_rows(backend):
 def test_a_second_derivative_is_refused(backend):
     x = torch.randn(3, 8, device=backend.device, requires_grad=True)
     (dx,) = torch.autograd.grad(tegula.rms_norm(x, torch.ones_like(x[0])).sum(), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="rms_norm's gradient has no backward pass"):
+    with pytest.raises(NotImplementedError, match="rms_norm_backward has no backward pass"):
         (dx.sum() + x.sum()).backward()
 
 

@@ -258,7 +258,7 @@ def test_a_second_derivative_is_refused(backend):
     results(backend, with_gradients(case))
     case["A"].requires_grad_()
     (gradient,) = torch.autograd.grad(tegula.ssd_scan(**case).sum(), case["A"], create_graph=True)
-    with pytest.raises(NotImplementedError, match="ssd_scan's gradient has no backward pass"):
+    with pytest.raises(NotImplementedError, match="ssd_scan_backward has no backward pass"):
         gradient.sum().backward()
 
 

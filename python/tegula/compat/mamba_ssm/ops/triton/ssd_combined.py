@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tegula import _library
 from tegula._autograd import forward_only
-from tegula._gradients import needs_gradient
+from tegula._operator import is_plain
 from tegula.ssd import ssd_scan
 
 
@@ -54,7 +54,7 @@ def mamba_chunk_scan_combined(
     dtype = x.dtype
     if B.dtype is not dtype or C.dtype is not dtype or (z is not None and z.dtype is not dtype):
         B, C, z = B.to(dtype), C.to(dtype), None if z is None else z.to(dtype)
-    if needs_gradient(x, dt, A, B, C, D, z, dt_bias, initial_states):
+    if not is_plain(x, dt, A, B, C, D, z, dt_bias, initial_states):
         out = ssd_scan(
             x, dt, A, B, C, D=D, z=z, dt_bias=dt_bias, dt_softplus=dt_softplus, dt_limit=dt_limit, seq_idx=seq_idx,
             initial_states=initial_states, final_states=final, save_positions=last_tokens, saved_states=varlen,
