@@ -10,6 +10,8 @@ from tegula.layout import dequantize as dequantize
 from tegula.layout import permute as permute
 from tegula.layout import quantize as quantize
 from tegula.layout import transpose as transpose
+from tegula.mixer import mamba2_mixer as mamba2_mixer
+from tegula.mixer import mamba2_mixer_step as mamba2_mixer_step
 from tegula.mla import merge_attention as merge_attention
 from tegula.mla import mla_decode as mla_decode
 from tegula.mla import mla_decode_workspace as mla_decode_workspace

@@ -1,7 +1,7 @@
 #include "tegula/conv.h"
 
+#include "conv/checks.h"
 #include "conv/cpu_states.h"
-#include "conv/problem.h"
 #include "cpu/level.h"
 #include "ssd/pools.h"
 
@@ -10,6 +10,7 @@ namespace {
 
 using conv::BackwardProblem;
 using conv::Filter;
+using conv::most_tokens;
 using conv::Pool;
 using conv::Problem;
 using conv::StepProblem;
@@ -39,8 +40,6 @@ const Operation<StepProblem> step_kernels("causal_conv_step",
                                           },
                                           {&conv::step_cpu});
 
-constexpr int most_tokens = 1 << 29;
-
 Filter read_filter(Operands& operands, const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias,
                    bool silu) {
   const Argument input = operands.read_floats("x", x).shape({{"batch"}, {"length"}, {"channels"}});
@@ -49,14 +48,12 @@ Filter read_filter(Operands& operands, const Tensor& x, const Tensor& weight, co
   const int batch = counted(input, "rows", x.shape[0], most_tokens);
   const int length = counted(input, "tokens a row", x.shape[1], most_tokens / std::max(batch, 1));
   const Argument taps = operands.read_floats("weight", weight).shape({{"channels", channels}, {"width"}});
-  const int64_t width = weight.shape[1];
-  if (width < 2 || width > conv::most_width)
-    taps.refuse("must have a width of 2 to ", conv::most_width, ", found ", width);
+  const int width = conv::checked_width(taps, weight.shape[1]);
   if (bias) operands.read_floats("bias", *bias).shape({{"channels", channels}});
   return {.batch = batch,
           .length = length,
           .channels = channels,
-          .width = static_cast<int>(width),
+          .width = width,
           .silu = silu,
           .x = View<3>(x),
           .weight = View<2>(weight),
@@ -136,9 +133,7 @@ void causal_conv_step(const CausalConvStep& step, const Context& context) {
   p.positions = View<1>(step.positions);
   p.pool = ssd::read_pool(operands, "state", step.state, "slots", step.slots, {batch, batch, step.pad_slot},
                           Axis{"channels", p.channels}, Axis{"size"});
-  const Argument state = operands.named("state", step.state);
-  p.size = counted(state, "inputs a channel", step.state.shape[2], most_tokens);
-  if (p.size < p.width - 1) state.refuse("must hold at least ", p.width - 1, " inputs a channel, found ", p.size);
+  p.size = conv::checked_history(operands.named("state", step.state), step.state.shape[2], p.width);
   operands.write("state", step.state);
   operands.write_like("out", step.out, step.x);
   p.out = View<3>(step.out);

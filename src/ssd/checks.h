@@ -27,6 +27,19 @@ inline StepRule step_rule(std::string_view operation, bool softplus, float low, 
   return {.use_softplus = softplus, .low = low, .high = high};
 }
 
+inline void read_head_parameters(Operands& operands, const std::optional<Tensor>& D,
+                                 const std::optional<Tensor>& dt_bias, int heads, int head_dim) {
+  if (dt_bias) operands.read_floats("dt_bias", *dt_bias).shape({{"heads", heads}});
+  if (!D) return;
+  Argument skip = operands.read_floats("D", *D);
+  D->rank == 1 ? skip.shape({{"heads", heads}}) : skip.shape({{"heads", heads}, {"head_dim", head_dim}});
+}
+
+inline int step_tokens(const Argument& x, int64_t tokens) {
+  if (tokens == 0) x.refuse("must have at least 1 token a row, found 0");
+  return counted(x, "tokens a row", tokens, most_step_tokens);
+}
+
 /// A view with one more axis, of stride 0, if `absent`. The tensor's own axes leave room for it.
 template <int Rank>
 View<Rank> with_axis(View<Rank> view, int axis, bool absent) {

@@ -119,13 +119,8 @@ class ScanChecks {
   }
 
   void read_parameters() {
-    const Axis heads{"heads", p_.heads};
-    operands_.read_floats("A", scan_.A).shape({heads});
-    if (scan_.dt_bias) operands_.read_floats("dt_bias", *scan_.dt_bias).shape({heads});
-    if (scan_.D) {
-      Argument D = operands_.read_floats("D", *scan_.D);
-      scan_.D->rank == 1 ? D.shape({heads}) : D.shape({heads, {"head_dim", p_.head_dim}});
-    }
+    operands_.read_floats("A", scan_.A).shape({{"heads", p_.heads}});
+    read_head_parameters(operands_, scan_.D, scan_.dt_bias, p_.heads, p_.head_dim);
     p_.A = View<1>(scan_.A);
     p_.D = View<2>(scan_.D);
     p_.dt_bias = View<1>(scan_.dt_bias);

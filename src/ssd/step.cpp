@@ -62,8 +62,7 @@ class StepChecks {
     p_.x = lines("x", step_.x, heads_, channels_);
     const Argument x = operands_.named("x", step_.x);
     batch_.size = p_.batch = counted(x, "rows", step_.x.shape[0], most_counted / std::max(p_.heads, 1));
-    tokens_.size = p_.tokens = single_ ? 1 : counted(x, "tokens a row", step_.x.shape[1], most_step_tokens);
-    if (p_.tokens == 0) x.refuse("must have at least 1 token a row, found 0");
+    tokens_.size = p_.tokens = single_ ? 1 : step_tokens(x, step_.x.shape[1]);
   }
 
   void read_tokens() {

@@ -70,7 +70,23 @@ def ssd_step(n):
     return tegula.ssd_step, {"state": torch.randn(n, 2, 8, 16), **_recurrence(n)}
 
 
+def _mixer(*tokens, trains=False):
+    shapes = {"zxbcdt": (*tokens, 66), "conv_weight": (48, 4), "conv_bias": (48,), "dt_bias": (2,), "D": (2,)}
+    tensors = {name: _normal(*shape, trains=trains) for name, shape in (shapes | {"norm_weight": (16,)}).items()}
+    return {**tensors, "A": (-torch.rand(2)).requires_grad_(trains)}
+
+
+def mamba2_mixer(n):
+    states = {"initial_conv_states": _normal(2, 48, 3), "final_states": torch.zeros(2, 2, 8, 16)}
+    return tegula.mixer.mixer_and_scan, _mixer(2, n) | states
+
+
+def mamba2_mixer_step(n):
+    return tegula.mamba2_mixer_step, {"conv_state": _normal(n, 48, 3), "state": torch.randn(n, 2, 8, 16), **_mixer(n)}
+
+
 CASES = [
+    mamba2_mixer, mamba2_mixer_step,
     ssd_scan, ssd_scan_into_a_pool, ssd_step,
     permute, transpose, convert, quantize, quantize_with_scales, dequantize, rms_norm, causal_conv, causal_conv_step,
 ]  # fmt: skip

@@ -21,7 +21,7 @@ def causal_conv1d_fn(
     final = final_states_out if return_final_states else None
     if return_final_states and final is None:
         final = x.new_empty(len(x), weight.shape[-1] - 1, x.shape[1]).mT
-    silu = _is_silu("causal_conv1d_fn", activation)
+    silu = is_silu("causal_conv1d_fn", activation)
     out = causal_conv(x.mT, weight, bias, silu=silu, seq_idx=seq_idx, initial_states=initial_states, final_states=final)
     return out.mT if final is None else (out.mT, final)
 
@@ -36,7 +36,7 @@ def causal_conv1d_update(
     conv_state_indices: Tensor | None = None,
 ) -> Tensor:
     """Advance `conv_state` in place by x of [batch, channels] or [batch, channels, tokens]."""
-    silu = _is_silu("causal_conv1d_update", activation)
+    silu = is_silu("causal_conv1d_update", activation)
     tokens = x.mT if x.dim() == 3 else x
     out = causal_conv_step(
         conv_state, tokens, weight, bias, silu=silu, slots=conv_state_indices, positions=cache_seqlens
@@ -44,7 +44,7 @@ def causal_conv1d_update(
     return out.mT if x.dim() == 3 else out
 
 
-def _is_silu(function: str, activation: str | None) -> bool:
+def is_silu(function: str, activation: str | None) -> bool:
     if activation not in {None, "silu", "swish"}:
         raise NotImplementedError(f"{function}: activation must be None, 'silu' or 'swish', found {activation!r}")
     return activation is not None

@@ -1,16 +1,18 @@
-"""The Mamba-2 scan under mamba_ssm's name.
+"""The Mamba-2 scan and the whole mixer under mamba_ssm's names."""
 
-`mamba_split_conv1d_scan_combined` is absent, so transformers runs its own convolution and norm around this scan.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tegula import _library
 from tegula._autograd import forward_only
 from tegula._operator import is_plain
+from tegula.compat.causal_conv1d.causal_conv1d_interface import is_silu
+from tegula.mixer import mixer_and_scan
+from tegula.norm import rms_norm
 from tegula.ssd import ssd_scan
 
 
@@ -69,3 +71,85 @@ def mamba_chunk_scan_combined(
     if final is None and varlen is None:
         return out
     return tuple(result for result in (out, final, varlen) if result is not None)
+
+
+def mamba_split_conv1d_scan_combined(
+    zxbcdt: Tensor,
+    conv1d_weight: Tensor,
+    conv1d_bias: Tensor | None,
+    dt_bias: Tensor,
+    A: Tensor,
+    D: Tensor,
+    chunk_size: int,
+    initial_states: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    dt_limit: Sequence[float] = (0.0, float("inf")),
+    return_final_states: bool = False,
+    activation: str | None = "silu",
+    rmsnorm_weight: Tensor | None = None,
+    rmsnorm_eps: float | None = 1e-6,
+    outproj_weight: Tensor | None = None,
+    outproj_bias: Tensor | None = None,
+    headdim: int | None = None,
+    ngroups: int = 1,
+    norm_before_gate: bool = True,
+    state_dtype: torch.dtype | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Run the mixer, put the SwiGLU of any leading MLP pair in front, and project. Final states follow if asked for.
+
+    `chunk_size` and `state_dtype` are ignored. Autocast applies to the projection.
+    """
+    name = "mamba_split_conv1d_scan_combined"
+    head_dim = headdim if D.dim() == 1 else D.shape[-1]
+    if head_dim is None:
+        raise ValueError(f"{name}: headdim must be given if D has one value a head, found None")
+    if outproj_weight is None and outproj_bias is not None:
+        raise ValueError(f"{name}: outproj_bias needs outproj_weight, found None")
+    heads, channels = A.shape[0], conv1d_weight.shape[0]
+    inner = heads * head_dim
+    pair = zxbcdt.shape[-1] - (inner + channels + heads)
+    if zxbcdt.dim() != 3 or pair < 0 or pair % 2 != 0:
+        expected = f"[batch, length, 2 * mlp + {inner + channels + heads}]"
+        raise ValueError(f"{name}: zxbcdt must have shape {expected}, found {list(zxbcdt.shape)}")
+
+    final = None
+    if return_final_states:
+        state = max(channels - inner, 0) // max(2 * ngroups, 1)
+        final = zxbcdt.new_empty((zxbcdt.shape[0], heads, head_dim, state), dtype=torch.float32)
+    eps = 1e-6 if rmsnorm_eps is None else rmsnorm_eps
+    out, scanned = mixer_and_scan(
+        zxbcdt[..., pair:] if pair else zxbcdt, conv1d_weight, conv1d_bias, dt_bias, A, D, rmsnorm_weight,
+        initial_states=initial_states, seq_idx=seq_idx, final_states=final, groups=ngroups,
+        silu=is_silu(name, activation), dt_limit=dt_limit, eps=eps, norm_before_gate=norm_before_gate,
+    )  # fmt: skip
+    if pair:
+        values, gate = zxbcdt[..., :pair].chunk(2, -1)
+        out = torch.cat([values * functional.silu(gate), out], -1)
+    if outproj_weight is not None and rmsnorm_weight is not None and not pair and outproj_weight.requires_grad:
+        project: Callable[..., Tensor] = _Projection.apply
+        norm = {"eps": eps, "group_size": inner // ngroups, "norm_before_gate": norm_before_gate}
+        out = project(out, outproj_weight, outproj_bias, scanned, zxbcdt.detach()[..., :inner], rmsnorm_weight, norm)
+    elif outproj_weight is not None:
+        out = functional.linear(out, outproj_weight, outproj_bias)
+    return out if final is None else (out, final)
+
+
+class _Projection(torch.autograd.Function):
+    """`linear` of the norm's output. It does not save that, but works it out again from what the mixer saves."""
+
+    @staticmethod
+    def forward(ctx: Any, normed: Tensor, weight: Tensor, bias: Tensor | None, *norm: Any) -> Tensor:
+        *inputs, ctx.options = norm
+        ctx.save_for_backward(weight, *inputs)
+        return functional.linear(normed, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *douts: Tensor) -> Any:
+        weight, scanned, z, norm_weight = ctx.saved_tensors
+        rows = douts[0].flatten(0, 1)
+        normed = rms_norm(scanned, norm_weight, z=z, **ctx.options).flatten(0, 1)
+        dweight = rows.T @ normed.to(rows.dtype)
+        del normed
+        dbias = rows.sum(0) if ctx.needs_input_grad[2] else None
+        gradients = (douts[0] @ weight.to(rows.dtype), dweight, dbias)
+        return *forward_only("mamba2_mixer_backward", gradients, weight, *douts), None, None, None, None
