@@ -1,7 +1,9 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <iosfwd>
+#include <string_view>
 
 namespace tegula {
 
@@ -15,6 +17,10 @@ enum class CacheFormat : uint8_t {
   int8,          ///< 656 bytes a token, for widths 576/512.
   int4,          ///< 416 bytes a token, for widths 576/512.
 };
+
+/// In the order of `CacheFormat`.
+constexpr std::array<std::string_view, 7> cache_format_names = {"plain",       "e4m3", "e5m2", "deepseek_v32",
+                                                                "deepseek_v4", "int8", "int4"};
 
 std::ostream& operator<<(std::ostream& out, CacheFormat format);
 

@@ -75,6 +75,28 @@ struct MlaDecode {
 size_t mla_decode_workspace(const MlaDecode& decode, std::string_view kernel = {});
 void mla_decode(const MlaDecode& decode, const Context& context = {});
 
+/// Tokens, and their slots in a cache.
+struct MlaTokens {
+  Tensor cache;  ///< As in `MlaDecode`, as are `format`, `cache_scale` and `cache_rope`.
+  Tensor slots;  ///< [tokens] int32 or int64: each is page * page_size + token.
+
+  /// [tokens, kv_heads, columns], or [tokens, columns] for one KV head: bfloat16, float16 or float32. It has a row's
+  /// leading columns, and `rope` the rest, if there are any.
+  Tensor latent;
+  std::optional<Tensor> rope = {};
+
+  CacheFormat format = CacheFormat::plain;
+  std::optional<Tensor> cache_scale = {};
+  std::optional<Tensor> cache_rope = {};
+};
+
+/// Quantizes the tokens into their slots, which must differ. A negative slot is skipped. One past the pool is refused
+/// on the CPU, and skipped on a GPU.
+void mla_write(const MlaTokens& tokens, const Context& context = {});
+
+/// Dequantizes the slots into `latent` and `rope`. A slot outside the pool gives zeros.
+void mla_gather(const MlaTokens& tokens, const Context& context = {});
+
 /// Finds the requests that begin with the same pages. One schedule serves every layer of a step.
 struct MlaSchedule {
   static constexpr int columns = 6;

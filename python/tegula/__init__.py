@@ -16,6 +16,7 @@ from tegula.mla import merge_attention as merge_attention
 from tegula.mla import mla_decode as mla_decode
 from tegula.mla import mla_decode_workspace as mla_decode_workspace
 from tegula.mla import mla_schedule as mla_schedule
+from tegula.mla_cache import MlaCache as MlaCache
 from tegula.norm import rms_norm as rms_norm
 from tegula.ssd import ssd_scan as ssd_scan
 from tegula.ssd import ssd_step as ssd_step

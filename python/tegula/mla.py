@@ -9,14 +9,15 @@ from torch import Tensor
 
 from tegula import _library
 from tegula._autograd import forward_only
+from tegula.mla_cache import MlaCache
 
 _SCHEDULE_COLUMNS = 6
 
 
 def mla_decode(
     q: Tensor,
-    cache: Tensor,
-    lengths: Tensor,
+    cache: Tensor | MlaCache,
+    lengths: Tensor | None = None,
     page_table: Tensor | None = None,
     *,
     value_width: int | None = None,
@@ -28,11 +29,18 @@ def mla_decode(
     cache_rope: Tensor | None = None,
     page_starts: Tensor | None = None,
     query_starts: Tensor | None = None,
+    indices: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    extra_cache: Tensor | MlaCache | None = None,
+    extra_indices: Tensor | None = None,
+    extra_topk_length: Tensor | None = None,
+    q_scale: Tensor | None = None,
     schedule: Tensor | None = None,
     batch_invariant: bool = False,
     empty_lse: float = -math.inf,
     out: Tensor | None = None,
     lse: Tensor | None = None,
+    max_scores: Tensor | None = None,
     workspace: Tensor | None = None,
     kernel: str | None = None,
     _measure: bool = False,
@@ -42,11 +50,12 @@ def mla_decode(
     A cached token's whole row is its key. The leading `value_width` columns, the latent part, are also its value.
 
     Args:
-        q: [batch, queries, heads, width], in bfloat16 or float16.
-        cache: [pages, page_size, kv_heads, width].
-        lengths: [batch] cached tokens, the queries' own included.
+        q: [batch, queries, heads, width], in bfloat16 or float16. An e4m3 cache also takes e4m3 queries, and then
+            the output is bfloat16.
+        cache: [pages, page_size, kv_heads, width], or an `MlaCache` in any format.
+        lengths: [batch] cached tokens, the queries' own included. A sparse call has `indices` instead.
         page_table: [batch, max_pages]; with `page_starts`, [entries]. Without it, request i has page i alone.
-        value_width: Needed unless `q_rope`, `cache_rope` or `out` shows it.
+        value_width: Needed unless `q_rope`, `cache_rope`, `out` or the format shows it.
         scale: Of the scores; width ** -0.5 by default.
         causal: Query i of n sees the keys up to length - n + i.
         mask: [batch, queries, queries] booleans: which of the last n keys each query sees.
@@ -55,30 +64,56 @@ def mla_decode(
         cache_rope: Likewise for the cache.
         page_starts: [batch + 1] starts of each request's entries in a flat `page_table`.
         query_starts: [batch + 1] starts of ragged queries. One axis of tokens then replaces [batch, queries].
+        indices: [batch, queries, topk] slots, each page * page_size + token: the keys of each query. Slots outside
+            the pool are ignored. One axis of tokens may replace [batch, queries] in every tensor.
+        topk_length: [batch], or [tokens]: only so many leading indices count.
+        extra_cache: A second pool in the same format, whose keys fall under the same softmax.
+        extra_indices: Like `indices`, for the second pool.
+        extra_topk_length: Likewise.
+        q_scale: One float32, by which the queries are multiplied.
         schedule: From `mla_schedule`, so that shared prefixes are read once. A stale one only costs time.
         batch_invariant: Make the bits of a request's result independent of the other requests.
         empty_lse: The log-sum-exp of a row that sees no key. Its output is zeros.
         out: Where to write the output, [batch, queries, heads, value_width].
         lse: Where to write the log-sum-exp, [batch, queries, heads] in float32.
+        max_scores: If given, it gets each row's largest score. Like `lse`.
         workspace: Scratch memory of at least `mla_decode_workspace` bytes. PyTorch allocates it by default.
         kernel: Forces one of `tegula.kernels()`.
     """
     if not isinstance(q, Tensor):
         raise ValueError(f"mla_decode: q must be a tensor, found {type(q).__name__}")
+    cache_format, cache_scale = "plain", None
+    if extra_cache is not None:
+        extra_cache = _second_pool(cache, extra_cache)
+    if isinstance(cache, MlaCache):
+        if value_width is None:
+            value_width = cache.value_width
+        cache, cache_format, cache_scale = cache.data, cache.format, cache.scale
     rows = q.shape[:-1]
     if out is None:
-        out = q.new_empty(*rows, _value_width(value_width, q, cache, q_rope, cache_rope))
+        dtype = torch.bfloat16 if q.dtype is torch.float8_e4m3fn else q.dtype
+        out = q.new_empty(*rows, _value_width(value_width, q, cache, q_rope, cache_rope), dtype=dtype)
     elif value_width is not None and out.shape[-1:] != (value_width,):
         raise ValueError(f"mla_decode: out must have value_width={value_width} columns, found shape {list(out.shape)}")
     if lse is None:
         lse = q.new_empty(rows, dtype=torch.float32)
     size = _library.native.mla_decode(
         q, cache, lengths, out, lse, page_table, page_starts, query_starts, q_rope, cache_rope, causal, mask, sinks,
-        scale, empty_lse, schedule, batch_invariant, workspace, kernel, _measure,
+        scale, empty_lse, schedule, batch_invariant, cache_format, cache_scale, q_scale, indices, topk_length,
+        extra_cache, extra_indices, extra_topk_length, max_scores, workspace, kernel, _measure,
     )  # fmt: skip
     if _measure:
         return size  # type: ignore[no-any-return]
-    return forward_only("mla_decode", (out, lse), q, cache, q_rope, cache_rope, sinks)
+    return forward_only("mla_decode", (out, lse), q, cache, q_rope, cache_rope, sinks, extra_cache)
+
+
+def _second_pool(first: Tensor | MlaCache, second: Tensor | MlaCache) -> Tensor:
+    one, other = (pool if isinstance(pool, MlaCache) else MlaCache(pool) for pool in (first, second))
+    if one.format != other.format:
+        raise ValueError(f"mla_decode: extra_cache must have cache's format {one.format}, found {other.format}")
+    if one.scale is not other.scale:
+        raise ValueError("mla_decode: extra_cache must have the very tensor that is cache's scale, found another")
+    return other.data
 
 
 def _value_width(given: int | None, q: Tensor, cache: Tensor, q_rope: Tensor | None, cache_rope: Tensor | None) -> int:

@@ -1,10 +1,13 @@
 #include "tegula/mla.h"
 
+#include <algorithm>
+#include <string>
 #include <vector>
 
 #include <tvm/ffi/container/array.h>
 
 #include "bindings/call.h"
+#include "mla/pool.h"
 #include "runtime/check.h"
 
 namespace tegula::bindings {
@@ -12,16 +15,30 @@ namespace {
 
 using ffi::AnyView;
 
+CacheFormat format_named(std::string_view operation, const ffi::String& format) {
+  const std::string_view name(format.data(), format.size());
+  const auto* found = std::ranges::find(cache_format_names, name);
+  if (found == cache_format_names.end()) {
+    std::string names;
+    for (const std::string_view known : cache_format_names) names.append(names.empty() ? "" : ", ").append(known);
+    refuse(operation, "format must be one of ", names, ", found '", name, "'");
+  }
+  return static_cast<CacheFormat>(found - cache_format_names.begin());
+}
+
 // With `measure` set, nothing runs, and the result is the size of the workspace.
 int64_t mla_decode(AnyView q, AnyView cache, AnyView lengths, AnyView out, AnyView lse, AnyView page_table,
                    AnyView page_starts, AnyView query_starts, AnyView q_rope, AnyView cache_rope, bool causal,
                    AnyView mask, AnyView sinks, ffi::Optional<double> scale, double empty_lse, AnyView schedule,
-                   bool batch_invariant, AnyView workspace, ffi::Optional<ffi::String> kernel, bool measure) {
+                   bool batch_invariant, const ffi::String& format, AnyView cache_scale, AnyView q_scale,
+                   AnyView indices, AnyView topk_length, AnyView extra_cache, AnyView extra_indices,
+                   AnyView extra_topk_length, AnyView max_scores, AnyView workspace, ffi::Optional<ffi::String> kernel,
+                   bool measure) {
   Call call("mla_decode", std::move(kernel));
   const MlaDecode decode{
       .q = call.tensor("q", q),
       .cache = call.tensor("cache", cache),
-      .lengths = call.tensor("lengths", lengths),
+      .lengths = lengths == nullptr && indices != nullptr ? Tensor() : call.tensor("lengths", lengths),
       .out = call.tensor("out", out),
       .lse = call.optional("lse", lse),
       .page_table = call.optional("page_table", page_table),
@@ -36,6 +53,15 @@ int64_t mla_decode(AnyView q, AnyView cache, AnyView lengths, AnyView out, AnyVi
       .empty_lse = static_cast<float>(empty_lse),
       .schedule = call.optional("schedule", schedule),
       .batch_invariant = batch_invariant,
+      .format = format_named("mla_decode", format),
+      .cache_scale = call.optional("cache_scale", cache_scale),
+      .q_scale = call.optional("q_scale", q_scale),
+      .indices = call.optional("indices", indices),
+      .topk_length = call.optional("topk_length", topk_length),
+      .extra_cache = call.optional("extra_cache", extra_cache),
+      .extra_indices = call.optional("extra_indices", extra_indices),
+      .extra_topk_length = call.optional("extra_topk_length", extra_topk_length),
+      .max_scores = call.optional("max_scores", max_scores),
   };
   if (measure) return static_cast<int64_t>(mla_decode_workspace(decode, call.kernel()));
 
@@ -48,6 +74,27 @@ int64_t mla_decode(AnyView q, AnyView cache, AnyView lengths, AnyView out, AnyVi
   }
   tegula::mla_decode(decode, context);
   return 0;
+}
+
+// Writes the tokens to the cache, or with `gather` reads them from it.
+void mla_transfer(AnyView cache, AnyView slots, AnyView latent, AnyView rope, const ffi::String& format,
+                  AnyView cache_scale, AnyView cache_rope, bool gather, ffi::Optional<ffi::String> kernel) {
+  const std::string_view operation = gather ? "mla_gather" : "mla_write";
+  Call call(operation, std::move(kernel));
+  const MlaTokens tokens{.cache = call.tensor("cache", cache),
+                         .slots = call.tensor("slots", slots),
+                         .latent = call.tensor("latent", latent),
+                         .rope = call.optional("rope", rope),
+                         .format = format_named(operation, format),
+                         .cache_scale = call.optional("cache_scale", cache_scale),
+                         .cache_rope = call.optional("cache_rope", cache_rope)};
+  (gather ? mla_gather : mla_write)(tokens, call.context(tokens.cache.device));
+}
+
+// A format's width, value width and bytes a token; zeros if it takes any width.
+ffi::Array<int64_t> mla_format(const ffi::String& format) {
+  const mla::FormatFacts facts = mla::facts_of(format_named("MlaCache", format));
+  return {facts.width, facts.value_width, facts.token_bytes};
 }
 
 void mla_schedule(AnyView lengths, AnyView page_table, int64_t page_size, AnyView page_starts, AnyView out) {
@@ -74,6 +121,8 @@ void merge_attention(ffi::Array<ffi::Any> outs, ffi::Array<ffi::Any> lses, AnyVi
 }  // namespace
 
 TEGULA_EXPORT(mla_decode);
+TEGULA_EXPORT(mla_transfer);
+TEGULA_EXPORT(mla_format);
 TEGULA_EXPORT(mla_schedule);
 TEGULA_EXPORT(merge_attention);
 

@@ -10,7 +10,7 @@ namespace {
 
 using namespace tile;
 
-template <class T>
+template <class Format>
 struct DecodeRow {
   static constexpr int warps = 8;
   static constexpr int threads = warps * warp_size;
@@ -27,7 +27,7 @@ struct DecodeRow {
 
   /// The request that a token belongs to. Padding belongs to one without keys.
   [[nodiscard]] TEGULA_DEVICE Request request_of(int token) const {
-    if (!problem.ragged()) return problem.request(token / problem.queries);
+    if (!problem.ragged()) return problem.request(token / problem.request_queries());
     const QueryRange owned = problem.owned_queries();
     if (token < owned.begin || token >= owned.end) return {};
     int low = 0;
@@ -38,43 +38,43 @@ struct DecodeRow {
     return problem.request(low);
   }
 
-  TEGULA_DEVICE static float lane_product(const T* a, const T* b, int width) {
-    float sum = 0;
-    for (int column = lane_index(); column < width; column += warp_size)
-      sum += to_float(a[column]) * to_float(b[column]);
-    return sum;
+  [[nodiscard]] TEGULA_DEVICE float query_at(int request, int query, int head, int column) const {
+    const bool in_latent = column < problem.value_width;
+    const View<4>& view = in_latent ? problem.q_latent : problem.q_rope;
+    const int own = in_latent ? column : column - problem.value_width;
+    return problem.fp8_queries() ? to_float(*view.at<e4m3>(request, query, head, own))
+                                 : view.load(request, query, head, own);
   }
 
   /// Attention over this warp's keys, for the columns of one pass.
   [[nodiscard]] TEGULA_DEVICE Sums attend(const Request& request, int query, int head, int first_column) const {
-    const T* q_latent = problem.q_latent.at<T>(request.index, query, head);
-    const T* q_rope = problem.q_rope.at<T>(request.index, query, head);
     const int kv_head = head / problem.group();
     Sums sums;
     if (request.broken) sums.softmax.add(not_a_number);
     for (int key = warp_index(); key < request.length; key += warps) {
-      const int page = problem.page_of(request, key);
-      if (page == no_page) sums.softmax.add(not_a_number);
-      if (page == no_page || !problem.sees(request, query - request.first_query, key)) continue;
-      const int slot = key % problem.pages.size;
-      const T* latent = problem.latent.at<T>(page, slot, kv_head);
-      const float product = lane_product(q_latent, latent, problem.value_width) +
-                            lane_product(q_rope, problem.rope.at<T>(page, slot, kv_head), problem.rope_width);
-      const float score = reduce_lanes(product, Sum{}) * problem.log2_scale;
+      const cache::Row row = problem.row_of<Format>(request, key, kv_head);
+      if (!row && !problem.sparse) sums.softmax.add(not_a_number);
+      if (!row || !problem.sees(request, query - request.first_query, key)) continue;
+      const auto cached = [&](int column) { return cache::column_of<Format>(row, column, problem.value_width); };
+      float product = 0;
+      for (int column = lane_index(); column < problem.value_width + problem.rope_width; column += warp_size) {
+        product += query_at(request.index, query, head, column) * cached(column);
+      }
+      const float score = reduce_lanes(product, Sum{}) * problem.score_scale();
       const float factor = sums.softmax.raise(score);
       const float weight = sums.softmax.add(score);
       TEGULA_UNROLL
       for (int i = 0; i < lane_columns; ++i) {
         const int column = first_column + i * warp_size + lane_index();
-        if (column < problem.value_width) sums.values[i] = sums.values[i] * factor + weight * to_float(latent[column]);
+        if (column < problem.value_width) sums.values[i] = sums.values[i] * factor + weight * cached(column);
       }
     }
     return sums;
   }
 
   TEGULA_DEVICE void operator()() const {
-    const SharedArray<float> values{shared_memory()};  // [warp, column], each warp's normalized
-    const SharedArray<float> scores = values.from(warps * pass_columns);
+    const SharedArray<float> values{shared_memory()};  // [warp, column]
+    const SharedArray<Softmax> scores{values.at(warps * pass_columns)};
     const int own_warp = warp_index();
     const int head = block_index() % problem.heads;
     const int token = block_index() / problem.heads;
@@ -83,12 +83,11 @@ struct DecodeRow {
 
     for (int first = 0; first < problem.value_width; first += pass_columns) {
       const Sums own = attend(request, query, head, first);
-      const float own_normalizer = own.softmax.normalizer();
       TEGULA_UNROLL
       for (int i = 0; i < lane_columns; ++i) {
-        values.store(own_warp * pass_columns + i * warp_size + lane_index(), own.values[i] * own_normalizer);
+        values.store(own_warp * pass_columns + i * warp_size + lane_index(), own.values[i]);
       }
-      if (lane_index() == 0) scores.store(own_warp, own.softmax.log2_sum());
+      if (lane_index() == 0) scores.store(own_warp, own.softmax);
       sync_block();
 
       for (int column = thread_index(); column < pass_columns && first + column < problem.value_width;
@@ -96,11 +95,11 @@ struct DecodeRow {
         Softmax softmax;
         float sum = 0;
         for (int warp = 0; warp < warps; ++warp) {
-          sum *= softmax.raise(scores.load(warp));
+          sum *= softmax.raise(scores.load(warp).base);
           sum += softmax.add(scores.load(warp)) * values.load(warp * pass_columns + column);
         }
         sum *= problem.finish_row(softmax, request.index, query, head);
-        *problem.out.at<T>(request.index, query, head, first + column) = from_float<T>(sum);
+        problem.out.store(sum, request.index, query, head, first + column);
       }
       sync_block();
     }
@@ -108,10 +107,12 @@ struct DecodeRow {
 };
 
 void run(const Problem& problem, const Resources& resources) {
-  with_half_type(problem.out.dtype, [&]<class T>() {
-    launch(DecodeRow<T>{problem}, {.blocks = int64_t{problem.tokens()} * problem.heads,
-                                   .shared_bytes = DecodeRow<T>::shared_bytes,
-                                   .stream = resources.stream});
+  with_half_type(problem.out.dtype, [&]<class Plain>() {
+    with_cache_format<Plain>(problem.format, [&]<class T>() {
+      launch(DecodeRow<T>{problem}, {.blocks = int64_t{problem.tokens()} * problem.heads,
+                                     .shared_bytes = DecodeRow<T>::shared_bytes,
+                                     .stream = resources.stream});
+    });
   });
 }
 

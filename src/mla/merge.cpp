@@ -34,7 +34,7 @@ MergeProblem read_problem(std::span<const PartialAttention> parts, const Partial
   }
   const Tensor& first = parts[0].out;
   const Checker check(name, "the first part", first);
-  QueryAxes axes{.ragged = first.rank == 3};
+  QueryAxes axes{.one_axis = first.rank == 3};
   axes.expect(check("each part's out", first).dtype({DType::f32, DType::f16, DType::bf16}), Axis{"heads"},
               Axis{"width"});
   axes.read_sizes(first);

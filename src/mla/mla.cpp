@@ -3,9 +3,11 @@
 #include <cmath>
 
 #include "cpu/level.h"
+#include "mla/pool.h"
 #include "mla/prefixes.h"
 #include "mla/problem.h"
 #include "mla/rows.h"
+#include "mla/sparse.h"
 
 namespace tegula {
 namespace mla {
@@ -43,25 +45,33 @@ const int* data_of(const std::optional<Tensor>& tensor) {
   return tensor ? static_cast<const int*>(tensor->data) : nullptr;
 }
 
-int narrow(std::string_view what, int64_t size) {
-  if (size > INT32_MAX) refuse(name, what, " must be below 2^31, found ", size);
-  return static_cast<int>(size);
+DType read_query_type(const MlaDecode& call, Argument& q, const Checker& check, Problem& problem) {
+  if (call.q_scale) problem.q_scale = read_scale(check("q_scale", *call.q_scale), *call.q_scale);
+  if (call.q.dtype != DType::e4m3) {
+    q.dtype({DType::bf16, DType::f16});
+    return call.q.dtype;
+  }
+  if (call.format != CacheFormat::e4m3) q.refuse("may be e4m3 only if the cache's format is too, found ", call.format);
+  return DType::bf16;
 }
 
-// The columns of a joined tensor that follow its latent part.
-View<4> rope_columns(View<4> joined, int value_width) {
-  if (joined) joined.data = joined.at<bf16>(0, 0, 0, value_width);
-  return joined;
+View<3> read_statistic(Argument argument, const Tensor& statistic, const MlaDecode& call, const QueryAxes& axes) {
+  argument.dtype({DType::f32}).writable().apart_from("out", call.out);
+  axes.expect(argument, Axis{"heads", size_from_end(call.q, 1)});
+  return axes.view<3>(statistic);
 }
 
 void read_queries(const MlaDecode& call, const Checker& check, const QueryAxes& axes, Problem& problem) {
-  problem.queries = narrow("q's number of queries", axes.queries);
-  problem.heads = narrow("q's number of heads", size_from_end(call.q, 1));
-  narrow("q's number of rows", (axes.ragged ? 1 : axes.batch) * axes.queries * problem.heads);
+  Argument q(name, "q", call.q);
+  const DType out_type = read_query_type(call, q, check, problem);
+  problem.queries = axes.one_axis && axes.sparse ? 1 : counted(q, "queries", axes.queries);
+  problem.by_queries = Divider(std::max(problem.queries, 1));
+  problem.heads = counted(q, "heads", size_from_end(call.q, 1));
+  counted(q, "rows", (axes.one_axis ? 1 : axes.batch) * axes.queries * problem.heads);
   const Axis heads{"heads", problem.heads};
-  const int width = narrow("q's width", size_from_end(call.q, 0));
+  const int width = counted(q, "columns", size_from_end(call.q, 0));
 
-  Argument out = check("out", call.out).dtype({call.q.dtype});
+  Argument out = check("out", call.out).dtype({out_type});
   axes.expect(out, heads, Axis{"value_width", call.q_rope ? width : -1});
   const int64_t value_width = size_from_end(call.out, 0);
   if (value_width < 1 || value_width > width) {
@@ -69,66 +79,78 @@ void read_queries(const MlaDecode& call, const Checker& check, const QueryAxes& 
   }
   out.contiguous_last_axis().writable().apart_from("q", call.q).apart_from("cache", call.cache);
   problem.value_width = static_cast<int>(value_width);
-  problem.out = view_with_batch<4>(call.out);
-  problem.q_latent = view_with_batch<4>(call.q);
-  problem.q_rope = rope_columns(problem.q_latent, problem.value_width);
+  problem.out = axes.view<4>(call.out);
+  problem.q_latent = axes.view<4>(call.q);
+  problem.q_rope = rope_of(problem.q_latent, CacheFormat::plain, problem.value_width);
   problem.rope_width = width - problem.value_width;
 
   if (call.q_rope) {
-    axes.expect(check("q_rope", *call.q_rope).dtype({call.q.dtype}).contiguous_last_axis(), heads, Axis{"rope_width"});
+    Argument rope = check("q_rope", *call.q_rope).dtype({call.q.dtype}).contiguous_last_axis();
+    axes.expect(rope, heads, Axis{"rope_width"});
     out.apart_from("q_rope", *call.q_rope);
-    problem.q_rope = view_with_batch<4>(*call.q_rope);
-    problem.rope_width = narrow("q_rope's width", size_from_end(*call.q_rope, 0));
+    problem.q_rope = axes.view<4>(*call.q_rope);
+    problem.rope_width = counted(rope, "columns", size_from_end(*call.q_rope, 0), most_counted - width);
   }
-  if (call.lse) {
-    axes.expect(check("lse", *call.lse).dtype({DType::f32}).writable().apart_from("out", call.out), heads);
-    problem.lse = view_with_batch<3>(*call.lse);
+  if (call.lse) problem.lse = read_statistic(check("lse", *call.lse), *call.lse, call, axes);
+  if (call.max_scores) {
+    Argument max_scores = check("max_scores", *call.max_scores);
+    if (call.lse) max_scores.apart_from("lse", *call.lse);
+    problem.max_scores = read_statistic(max_scores, *call.max_scores, call, axes);
   }
 }
 
 void read_cache(const MlaDecode& call, const Checker& check, Problem& problem) {
-  const Axis width = call.cache_rope ? Axis{"value_width", problem.value_width}
-                                     : Axis{"width", int64_t{problem.value_width} + problem.rope_width};
-  Argument cache = check("cache", call.cache).dtype({call.q.dtype}).contiguous_last_axis();
-  cache.shape({call.page_table ? Axis{"pages"} : Axis{"batch", problem.batch}, {"page_size"}, {"kv_heads"}, width});
-  const auto& shape = call.cache.shape;
-  if (shape[2] == 0 || problem.heads % shape[2] != 0) {
-    cache.refuse("must have a number of KV heads that divides q's ", problem.heads, " heads, found ", shape[2]);
+  const int width = problem.value_width + problem.rope_width;
+  const Argument cache = check("cache", call.cache);
+  problem.latent =
+      read_pool(cache, call.cache,
+                {.format = call.format,
+                 .plain = call.out.dtype,
+                 .pages = call.page_table || call.indices ? Axis{"pages"} : Axis{"batch", problem.batch},
+                 .page_size = {"page_size"},
+                 .kv_heads = {"kv_heads"},
+                 .width = call.cache_rope ? Axis{"value_width", problem.value_width} : Axis{"width", width}});
+  const FormatFacts facts = facts_of(call.format);
+  if (facts.scaled && (width != facts.width || problem.value_width != facts.value_width)) {
+    refuse(name, "q and out must have widths ", facts.width, " and ", facts.value_width, " for the format ",
+           call.format, ", found ", width, " and ", problem.value_width);
   }
-  problem.kv_heads = narrow("cache's number of KV heads", shape[2]);
+  const int64_t kv_heads = call.cache.shape[2];
+  if (kv_heads == 0 || problem.heads % kv_heads != 0) {
+    cache.refuse("must have a number of KV heads that divides q's ", problem.heads, " heads, found ", kv_heads);
+  }
+  problem.kv_heads = counted(cache, "KV heads", kv_heads);
   problem.by_group = Divider(std::max(problem.heads / problem.kv_heads, 1));
-  problem.latent = View<4>(call.cache);
-  problem.rope = rope_columns(problem.latent, problem.value_width);
+  problem.format = call.format;
+  problem.cache_scale = read_cache_scale(check, call.cache_scale, call.format);
+  problem.rope = rope_of(problem.latent, call.format, problem.value_width);
   if (call.cache_rope) {
-    check("cache_rope", *call.cache_rope)
-        .dtype({call.q.dtype})
-        .shape(
-            {{"pages", shape[0]}, {"page_size", shape[1]}, {"kv_heads", shape[2]}, {"rope_width", problem.rope_width}})
-        .contiguous_last_axis();
+    problem.rope = read_rope_pool(check, *call.cache_rope, call.cache, call.format, problem.rope_width);
     check("out", call.out).apart_from("cache_rope", *call.cache_rope);
-    problem.rope = View<4>(*call.cache_rope);
   }
 }
 
 Pages read_table(const Checker& check, const Tensor& table, const std::optional<Tensor>& starts, int batch) {
+  Argument argument = indices(check, "page_table", table);
   if (starts) {
-    indices(check, "page_table", table).shape({{"entries"}});
+    argument.shape({{"entries"}});
     indices(check, "page_starts", *starts).shape({{"batch + 1", batch + 1}});
   } else {
-    indices(check, "page_table", table).shape({{"batch", batch}, {"max_pages"}});
+    argument.shape({{"batch", batch}, {"max_pages"}});
   }
   return {.table = static_cast<const int*>(table.data),
           .stride = starts ? 0 : table.strides[0],
           .starts = data_of(starts),
-          .entries = narrow("page_table's length", size_from_end(table, 0))};
+          .entries = counted(argument, "entries", size_from_end(table, 0))};
 }
 
 Pages read_pages(const MlaDecode& call, const Checker& check, int batch) {
   if (call.page_starts && !call.page_table) refuse(name, "page_starts must come with a page_table, found none");
   Pages pages = call.page_table ? read_table(check, *call.page_table, call.page_starts, batch) : Pages{};
   if (call.cache.shape[1] == 0) return {.entries = 0};
-  pages.size = narrow("cache's page size", call.cache.shape[1]);
-  pages.count = narrow("cache's number of pages", call.cache.shape[0]);
+  const Argument cache(name, "cache", call.cache);
+  pages.size = counted(cache, "tokens in a page", call.cache.shape[1], INT32_MAX);
+  pages.count = counted(cache, "pages", call.cache.shape[0], INT32_MAX);
   pages.by_size = Divider(pages.size);
   return pages;
 }
@@ -144,8 +166,8 @@ void read_scoring(const MlaDecode& call, const Checker& check, const QueryAxes& 
     Argument mask = check("mask", *call.mask).dtype({DType::boolean, DType::u8});
     axes.expect(mask, Axis{"new_keys"});
     problem.mask = view_with_batch<3>(*call.mask);
-    problem.mask_columns = narrow("mask's width", size_from_end(*call.mask, 0));
-    const int64_t needed = axes.ragged ? 1 : axes.queries;
+    problem.mask_columns = counted(mask, "columns", size_from_end(*call.mask, 0));
+    const int64_t needed = axes.one_axis ? 1 : axes.queries;
     if (problem.mask_columns < needed) {
       mask.refuse("must have at least ", needed, " columns, found ", problem.mask_columns);
     }
@@ -160,21 +182,33 @@ void read_scoring(const MlaDecode& call, const Checker& check, const QueryAxes& 
   problem.batch_invariant = call.batch_invariant;
 }
 
+void read_requests(const MlaDecode& call, const Checker& check, const QueryAxes& axes, Problem& problem) {
+  if (axes.sparse) {
+    problem.batch = counted({name, "q", call.q}, "requests", call.q.shape[0]);
+    return;
+  }
+  const Argument lengths = indices(check, "lengths", call.lengths).shape({{"batch", axes.batch}});
+  problem.batch = counted(lengths, "requests", call.lengths.shape[0]);
+  problem.lengths = static_cast<const int*>(call.lengths.data);
+  if (call.query_starts) indices(check, "query_starts", *call.query_starts).shape({{"batch + 1", problem.batch + 1}});
+  problem.query_starts = data_of(call.query_starts);
+}
+
 Problem read_problem(const MlaDecode& call) {
   const Checker check(name, "q", call.q);
-  QueryAxes axes{.ragged = call.query_starts.has_value()};
-  axes.expect(check("q", call.q).dtype({DType::bf16, DType::f16}).contiguous_last_axis(), Axis{"heads"}, Axis{"width"});
+  check_kind(call);
+  QueryAxes axes{.one_axis = call.indices ? call.q.rank == 3 : call.query_starts.has_value(),
+                 .sparse = call.indices.has_value()};
+  axes.expect(check("q", call.q).contiguous_last_axis(), Axis{"heads"}, Axis{"width"});
   axes.read_sizes(call.q);
-  indices(check, "lengths", call.lengths).shape({{"batch", axes.batch}});
 
   Problem problem{};
-  problem.batch = narrow("the batch size", call.lengths.shape[0]);
-  problem.lengths = static_cast<const int*>(call.lengths.data);
-  if (axes.ragged) indices(check, "query_starts", *call.query_starts).shape({{"batch + 1", problem.batch + 1}});
-  problem.query_starts = data_of(call.query_starts);
+  problem.sparse = axes.sparse;
+  read_requests(call, check, axes, problem);
   read_queries(call, check, axes, problem);
   read_cache(call, check, problem);
   problem.pages = read_pages(call, check, problem.batch);
+  if (axes.sparse) read_lists(call, check, axes, problem);
   read_scoring(call, check, axes, problem);
   if (call.schedule) problem.schedule = read_schedule(check("schedule", *call.schedule), *call.schedule, problem.batch);
   return problem;
@@ -182,12 +216,12 @@ Problem read_problem(const MlaDecode& call) {
 
 Problem read_problem(const MlaSchedule& call) {
   const Checker check("mla_schedule", "lengths", call.lengths);
-  indices(check, "lengths", call.lengths).shape({{"batch"}});
+  const Argument lengths = indices(check, "lengths", call.lengths).shape({{"batch"}});
   if (call.page_size < 1 || call.page_size > INT32_MAX) {
     refuse("mla_schedule", "page_size must be from 1 to ", INT32_MAX, ", found ", call.page_size);
   }
   Problem problem{};
-  problem.batch = narrow("the batch size", call.lengths.shape[0]);
+  problem.batch = counted(lengths, "requests", call.lengths.shape[0]);
   problem.lengths = static_cast<const int*>(call.lengths.data);
   problem.pages = read_table(check, call.page_table, call.page_starts, problem.batch);
   problem.pages.size = static_cast<int>(call.page_size);
@@ -244,7 +278,7 @@ size_t mla_decode_workspace(const MlaDecode& decode, std::string_view kernel) {
 
 void mla_decode(const MlaDecode& decode, const Context& context) {
   const mla::Problem problem = mla::read_problem(decode);
-  if (device_info(decode.q.device).kind == DeviceKind::cpu) mla::check_contents(problem);
+  if (!problem.sparse && device_info(decode.q.device).kind == DeviceKind::cpu) mla::check_contents(problem);
   if (decode.out.elements() > 0) mla::operation.run(problem, decode.q.device, context);
 }
 

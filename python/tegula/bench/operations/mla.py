@@ -10,13 +10,32 @@ from torch import Tensor
 
 from tegula.bench import Call, Row, Work, import_peer
 from tegula.mla import mla_decode, mla_schedule
+from tegula.mla_cache import MlaCache
 
 
 class Inputs(NamedTuple):
     q: Tensor
-    cache: Tensor
+    cache: MlaCache
     lengths: Tensor
     table: Tensor
+
+
+def _random_cache(pages: int, page_size: int, format: str, width: int, device: torch.device) -> MlaCache:
+    """Normal values. A large pool repeats its first pages, which is quicker to make and no quicker to read."""
+    scale = 1.0 if format in ("e4m3", "e5m2") else None
+    cache = MlaCache.zeros(pages, page_size, format, width=width, scale=scale, device=device)
+    first = min(pages, max(32768 // page_size, 1))
+    values = torch.randn(first * page_size, width, dtype=torch.bfloat16, device=device)
+    cache.write(values, None, torch.arange(len(values), device=device))
+    raw = cache.data.view(torch.uint8)
+    while first < pages:
+        raw[first : 2 * first] = raw[: min(first, pages - first)]
+        first *= 2
+    return cache
+
+
+def _token_bytes(format: str, width: int) -> int:
+    return MlaCache.zeros(1, 1, format, width=width, device="meta").data.nbytes
 
 
 @dataclass(frozen=True)
@@ -32,12 +51,16 @@ class Shape:
     page_size: int = 64
     width: int = 576
     value_width: int = 512
+    format: str = "plain"
+    fp8_queries: bool = False
 
     def work(self) -> Work:
         rows = len(self.lengths) * self.queries * self.heads
         keys = sum(self.lengths) - self.prefix * (len(self.lengths) - 1)
         products = sum(self.lengths) * self.queries * self.heads * (self.width + self.value_width)
-        return Work(read=2 * (keys + rows) * self.width, written=2 * rows * self.value_width, flops=2 * products)
+        size = 1 if self.fp8_queries else 2  # An FP8 product counts half.
+        read = keys * _token_bytes(self.format, self.width) + size * rows * self.width
+        return Work(read=read, written=2 * rows * self.value_width, flops=size * products)
 
     def inputs(self, device: torch.device) -> Inputs:
         lengths = torch.tensor(self.lengths, dtype=torch.int32)
@@ -46,19 +69,22 @@ class Shape:
         pages = torch.randperm(shared + int(own.sum()), dtype=torch.int32)
         tails = torch.nn.utils.rnn.pad_sequence(list(pages[shared:].split(own.tolist())), batch_first=True)
         table = torch.cat([pages[:shared].expand(len(lengths), -1), tails], 1)
-        random = functools.partial(torch.randn, dtype=torch.bfloat16, device=device)
-        q = random(len(lengths), self.queries, self.heads, self.width)
-        return Inputs(q, random(len(pages), self.page_size, 1, self.width), lengths.to(device), table.to(device))
+        q = torch.randn(len(lengths), self.queries, self.heads, self.width, dtype=torch.bfloat16, device=device)
+        cache = _random_cache(len(pages), self.page_size, self.format, self.width, device)
+        return Inputs(q.to(torch.float8_e4m3fn) if self.fp8_queries else q, cache, lengths.to(device), table.to(device))
 
     def ours(self, inputs: Inputs) -> Call:
         schedule = mla_schedule(inputs.lengths, inputs.table, self.page_size)
-        return functools.partial(mla_decode, *inputs, value_width=self.value_width, causal=True, schedule=schedule)
+        q_scale = inputs.cache.scale if self.fp8_queries else None
+        return functools.partial(
+            mla_decode, *inputs, value_width=self.value_width, causal=True, schedule=schedule, q_scale=q_scale
+        )
 
     def flash_mla(self, module: Any, inputs: Inputs) -> Call:
         q, cache, lengths, table = inputs
         metadata = module.get_mla_metadata(lengths, self.queries * self.heads, 1)
         call = functools.partial(
-            module.flash_mla_with_kvcache, q, cache, table, lengths, self.value_width, *metadata, causal=True
+            module.flash_mla_with_kvcache, q, cache.data, table, lengths, self.value_width, *metadata, causal=True
         )
         call()  # Fills the schedule in.
         return call
@@ -72,14 +98,14 @@ class Shape:
             torch.arange(len(lengths) + 1, dtype=torch.int32, device=q.device) * self.queries,
             torch.nn.functional.pad(counts.cumsum(0, dtype=torch.int32), (1, 0)),
             table[torch.arange(table.shape[1], device=q.device) < counts[:, None]],
-            lengths, self.heads, *widths, self.page_size, True, self.width**-0.5, q.dtype, cache.dtype,
+            lengths, self.heads, *widths, self.page_size, True, self.width**-0.5, q.dtype, q.dtype,
         )  # fmt: skip
-        parts = (*q.flatten(0, 1).split(widths, -1), *cache.squeeze(2).split(widths, -1))
+        parts = (*q.flatten(0, 1).split(widths, -1), *cache.data.squeeze(2).split(widths, -1))
         return functools.partial(wrapper.run, *parts, return_lse=True)
 
     def pytorch(self, inputs: Inputs) -> Call:
         """For one request with one query, on an unpaged copy of the cache."""
-        q, keys = inputs.q[0, 0], inputs.cache[inputs.table].flatten(0, 3)
+        q, keys = inputs.q[0, 0], inputs.cache.data[inputs.table].flatten(0, 3)
 
         def call() -> Tensor:
             weights: Tensor = (q @ keys.T * self.width**-0.5).softmax(-1)
@@ -88,11 +114,81 @@ class Shape:
         return call
 
     def row(self, device: torch.device) -> Row:
-        peers: dict[str, Any] = {"PyTorch": self.pytorch} if device.type == "cpu" else {}
-        for name in ("flash_mla", "flashinfer") if device.type == "cuda" else ():
+        plain = self.format == "plain"
+        peers: dict[str, Any] = {"PyTorch": self.pytorch} if device.type == "cpu" and plain else {}
+        for name in ("flash_mla", "flashinfer") if device.type == "cuda" and plain else ():
             if module := import_peer(name):
                 peers[name] = functools.partial(getattr(self, name), module)
         return Row(self.name, self.work(), lambda: self.inputs(device), self.ours, peers, self.peer_us)
+
+
+@functools.lru_cache(maxsize=1)
+def _shared_pool(slots: int, format: str, width: int, device: torch.device) -> MlaCache:
+    return _random_cache(slots // 64, 64, format, width, device)
+
+
+@dataclass(frozen=True)
+class SparseShape:
+    """Each query takes `topk` slots at random."""
+
+    name: str
+    heads: int
+    queries: int
+    batch: int
+    topk: int
+    format: str
+    peer_us: float
+    """FlashMLA, as recorded on an H100. It takes 64 or 128 heads, so 8 cost it as much as 64."""
+
+    @property
+    def prefill(self) -> bool:
+        return self.format == "plain"
+
+    @property
+    def width(self) -> int:
+        return 512 if self.format == "deepseek_v4" else 576
+
+    @property
+    def slots(self) -> int:
+        return 1 << 15 if self.prefill else 1 << 21
+
+    def work(self) -> Work:
+        tokens = self.batch * self.queries
+        keys, rows = min(tokens * self.topk, self.slots), tokens * self.heads
+        read = keys * _token_bytes(self.format, self.width) + 2 * rows * self.width + 4 * tokens * self.topk
+        return Work(read=read, written=2 * rows * 512, flops=2 * rows * self.topk * (self.width + 512))
+
+    def inputs(self, device: torch.device) -> dict[str, Any]:
+        """Sets of inputs share a decode's pool, of which each reads little."""
+        rows = (self.queries,) if self.prefill else (self.batch, self.queries)
+        pool = _shared_pool.__wrapped__ if self.prefill else _shared_pool
+        return {
+            "q": torch.randn(*rows, self.heads, self.width, dtype=torch.bfloat16, device=device),
+            "cache": pool(self.slots, self.format, self.width, device),
+            "indices": torch.randint(self.slots, (*rows, self.topk), dtype=torch.int32, device=device),
+            "max_scores": torch.empty(*rows, self.heads, device=device) if self.prefill else None,
+        }
+
+    def flash_mla(self, module: Any, inputs: dict[str, Any]) -> Call:
+        q, pool, indices = inputs["q"], inputs["cache"].data, inputs["indices"]
+        if self.prefill:
+            return functools.partial(module.flash_mla_sparse_fwd, q, pool.flatten(0, 1), indices[:, None], 576**-0.5)
+        q = torch.nn.functional.pad(q, (0, 0, 0, -self.heads % 64))
+        arguments = (q, pool, None, None, 512, *module.get_mla_metadata())
+        call = functools.partial(module.flash_mla_with_kvcache, *arguments, is_fp8_kvcache=True, indices=indices)
+        call()  # Fills the schedule in.
+        return call
+
+    def row(self, device: torch.device) -> Row:
+        module = import_peer("flash_mla")
+        return Row(
+            self.name,
+            self.work(),
+            lambda: self.inputs(device),
+            lambda inputs: functools.partial(mla_decode, **inputs, value_width=512),
+            {"flash_mla": functools.partial(self.flash_mla, module)} if module else {},
+            self.peer_us,
+        )
 
 
 def _ragged(batch: int, mean: int) -> list[int]:
@@ -118,11 +214,48 @@ _GPU = [
     Shape("v3-dp-mtp", 128, 2, [8192] * 128, 843.1),
     Shape("v3-tp8-prefix", 16, 1, [16384 + 512] * 64, 219.3, prefix=16384),
 ]
+# vLLM's fork of FlashMLA, for the same rows with e4m3 queries and cache.
+_FP8_PEER_US = [
+    13.8, 47.2, 27.2, 42.8, 39.0, 226.1, 133.1, 34.0, 122.6, 113.4, 43.3, 143.8, 16.3, 44.0, 250.2, 891.9, 219.1,
+]  # fmt: skip
+_GPU += [
+    replace(shape, name=f"fp8-{shape.name}", peer_us=peer_us, format="e4m3", fp8_queries=True)
+    for shape, peer_us in zip(_GPU, _FP8_PEER_US, strict=True)
+]
+_GPU += [
+    Shape(f"format-{format}", 16, 1, [8192] * 128, 408.7, format=format, width=512 if format == "deepseek_v4" else 576)
+    for format in ("e4m3", "e5m2", "deepseek_v32", "deepseek_v4", "int8", "int4")
+]
 _VARIED = Shape("", 16, 1, _ragged(64, 8192))
 _GPU += [replace(_VARIED, name=f"page-{size}", page_size=size) for size in (64, 16, 1)]
 _GPU += [
     replace(_VARIED, name=f"width-{width}", width=width, value_width=value_width)
     for width, value_width in [(512, 512), (320, 256), (288, 256)]
+]
+
+_SPARSE = [
+    SparseShape("sparse-v32-h8-b1", 8, 1, 1, 2048, "deepseek_v32", 18.6),
+    SparseShape("sparse-v32-h64-b1", 64, 1, 1, 2048, "deepseek_v32", 18.6),
+    SparseShape("sparse-v32-h8-b16", 8, 1, 16, 2048, "deepseek_v32", 33.0),
+    SparseShape("sparse-v32-h64-b16", 64, 1, 16, 2048, "deepseek_v32", 33.0),
+    SparseShape("sparse-v32-h8-b64", 8, 2, 64, 2048, "deepseek_v32", 119.4),
+    SparseShape("sparse-v32-h64-b64", 64, 2, 64, 2048, "deepseek_v32", 119.4),
+    SparseShape("sparse-v32-h8-b128", 8, 1, 128, 2048, "deepseek_v32", 119.7),
+    SparseShape("sparse-v32-h128-b1", 128, 1, 1, 2048, "deepseek_v32", 18.5),
+    SparseShape("sparse-v32-h128-b16", 128, 1, 16, 2048, "deepseek_v32", 41.4),
+    SparseShape("sparse-v32-h128-b128", 128, 2, 128, 2048, "deepseek_v32", 366.2),
+    SparseShape("sparse-v4-h8-b1", 8, 1, 1, 640, "deepseek_v4", 13.3),
+    SparseShape("sparse-v4-h64-b1", 64, 1, 1, 640, "deepseek_v4", 13.3),
+    SparseShape("sparse-v4-h8-b16", 8, 1, 16, 640, "deepseek_v4", 19.0),
+    SparseShape("sparse-v4-h64-b16", 64, 1, 16, 640, "deepseek_v4", 19.0),
+    SparseShape("sparse-v4-h8-b64", 8, 2, 64, 640, "deepseek_v4", 49.5),
+    SparseShape("sparse-v4-h64-b64", 64, 2, 64, 640, "deepseek_v4", 49.5),
+    SparseShape("sparse-v4-h8-b128", 8, 1, 128, 640, "deepseek_v4", 49.5),
+    SparseShape("sparse-v4-h128-b1", 128, 1, 1, 640, "deepseek_v4", 12.0),
+    SparseShape("sparse-v4-h128-b16", 128, 1, 16, 640, "deepseek_v4", 20.6),
+    SparseShape("sparse-v4-h128-b128", 128, 2, 128, 640, "deepseek_v4", 122.8),
+    SparseShape("sparse-prefill-h64", 64, 4096, 1, 2048, "plain", 1989.5),
+    SparseShape("sparse-prefill-h128", 128, 4096, 1, 2048, "plain", 4284.1),
 ]
 
 _CPU = [
@@ -133,4 +266,5 @@ _CPU = [
 
 
 def rows(device: torch.device) -> Iterable[Row]:
-    return [shape.row(device) for shape in (_GPU if device.type == "cuda" else _CPU)]
+    shapes: Sequence[Shape | SparseShape] = [*_GPU, *_SPARSE] if device.type == "cuda" else _CPU
+    return [shape.row(device) for shape in shapes]
