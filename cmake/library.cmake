@@ -4,7 +4,7 @@ list(FILTER front_sources EXCLUDE REGEX "src/(runtime|bindings|cpu)/[^/]*$|/cpu[
 
 add_library(tegula_front OBJECT ${front_sources})
 target_link_libraries(tegula_front PUBLIC tegula_options)
-target_compile_definitions(tegula_front PRIVATE TEGULA_WITH_GPU=$<BOOL:${TEGULA_CUDA}>)
+target_compile_definitions(tegula_front PRIVATE TEGULA_WITH_GPU=${with_gpu} TEGULA_WITH_SM90=${with_sm90})
 
 if(SKBUILD AND NOT TEGULA_TESTS)
   return()

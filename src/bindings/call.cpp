@@ -3,6 +3,7 @@
 #include <tvm/ffi/dtype.h>
 
 #include "runtime/check.h"
+#include "runtime/device.h"
 
 namespace tegula::bindings {
 namespace {
@@ -38,6 +39,8 @@ std::optional<DType> dtype_of(DLDataType type) {
   return std::nullopt;
 }
 
+DLDeviceType gpu_type() { return uses_hip() ? kDLROCM : kDLCUDA; }
+
 }  // namespace
 
 Tensor Call::tensor(std::string_view name, ffi::AnyView value) const {
@@ -51,13 +54,19 @@ Tensor Call::tensor(std::string_view name, ffi::AnyView value) const {
            ffi::DLDataTypeToString(source.dtype));
   }
   const DLDeviceType place = source.device.device_type;
-  if (place != kDLCUDA && place != kDLCPU && place != kDLCUDAHost) {
-    refuse(operation_, name, " must be on a CPU or a CUDA device, found DLPack device type ", static_cast<int>(place));
+  const bool on_gpu = place == kDLCUDA || place == kDLROCM;
+  if (!on_gpu && place != kDLCPU && place != kDLCUDAHost && place != kDLROCMHost) {
+    refuse(operation_, name, " must be on a CPU, a CUDA or a ROCm device, found DLPack device type ",
+           static_cast<int>(place));
+  }
+  if (on_gpu && place != gpu_type()) {
+    refuse(operation_, name, " is on ", place == kDLROCM ? "an AMD" : "an NVIDIA", " GPU, which this build has no ",
+           "code for; build with `pip install . -C cmake.define.TEGULA_HIP=", place == kDLROCM ? "ON" : "OFF", "`");
   }
   if (source.ndim > Tensor::max_rank) {
     refuse(operation_, name, " must have at most ", Tensor::max_rank, " axes, found ", source.ndim);
   }
-  const Device device = place == kDLCUDA ? Device{DeviceKind::gpu, source.device.device_id} : Device{};
+  const Device device = on_gpu ? Device{DeviceKind::gpu, source.device.device_id} : Device{};
   const auto rank = static_cast<size_t>(source.ndim);
   return {static_cast<std::byte*>(source.data) + source.byte_offset, *dtype, device,
           std::span<const int64_t>(source.shape, rank),
@@ -76,13 +85,13 @@ std::optional<StatePool> Call::pool(std::string_view name, ffi::AnyView states, 
 }
 
 Context Call::context(Device device) {
-  const DLDevice place{device.kind == DeviceKind::gpu ? kDLCUDA : kDLCPU, device.index};
+  const DLDevice place{device.kind == DeviceKind::gpu ? gpu_type() : kDLCPU, device.index};
   const auto allocate = [this, place](size_t bytes) {
     const auto size = static_cast<int64_t>(bytes);
     workspace_ = ffi::Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, ffi::ShapeView(&size, 1), {kDLUInt, 8, 1}, place);
     return std::span(static_cast<std::byte*>(workspace_->data_ptr()), bytes);
   };
-  void* stream = place.device_type == kDLCUDA ? TVMFFIEnvGetStream(kDLCUDA, device.index) : nullptr;
+  void* stream = device.kind == DeviceKind::gpu ? TVMFFIEnvGetStream(place.device_type, device.index) : nullptr;
   return {.stream = stream, .kernel = kernel(), .allocate = allocate};
 }
 

@@ -3,6 +3,7 @@
 #include <tvm/ffi/container/array.h>
 
 #include "bindings/call.h"
+#include "runtime/device.h"
 
 namespace tegula::bindings {
 namespace {
@@ -28,5 +29,6 @@ ffi::Array<Strings> list_kernels() {
 
 TEGULA_EXPORT(describe_build);
 TEGULA_EXPORT(list_kernels);
+TEGULA_EXPORT(force_portable);
 
 }  // namespace tegula::bindings

@@ -17,8 +17,10 @@ constexpr std::string_view name = "mla_decode";
 
 const Operation<Problem> operation(name,
                                    {
-#if TEGULA_WITH_GPU
+#if TEGULA_WITH_SM90
                                        &decode_sm90,
+#endif
+#if TEGULA_WITH_GPU
                                        &decode_gpu,
 #endif
                                    },

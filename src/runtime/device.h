@@ -1,4 +1,4 @@
-// What kernels need to know of a device. A build links one of the three sources in runtime/device/.
+// What kernels need to know of a device. A build links one of the sources in runtime/device/.
 #pragma once
 
 #include <string_view>
@@ -9,12 +9,22 @@ namespace tegula {
 
 struct DeviceInfo {
   DeviceKind kind = DeviceKind::cpu;  ///< The kind of kernel that runs on it.
-  int capability = 0;                 ///< 90 on Hopper.
+  int capability = 0;                 ///< NVIDIA's compute capability: 90 on Hopper, and 0 on AMD.
   int multiprocessors = 0;
   int shared_bytes = 0;  ///< The most that one block may have.
 };
 
 DeviceInfo device_info(Device device);
+
+/// What the device itself says. A GPU that the build has no code for is refused.
+DeviceInfo query_device(Device device);
+
+/// For tests and benchmarks: from now on no GPU counts as a Hopper, or has more than `shared_bytes` for a block. With
+/// 0, each is itself again.
+void force_portable(int shared_bytes);
+
+/// Whether this build's GPUs are AMD's.
+bool uses_hip();
 
 /// The GPU toolkit and architectures of this build; empty if it has no GPU kernels.
 std::string_view gpu_build();

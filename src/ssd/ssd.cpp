@@ -12,8 +12,10 @@ namespace {
 
 const Operation<Problem> scan_kernels("ssd_scan",
                                       {
-#if TEGULA_WITH_GPU
+#if TEGULA_WITH_SM90
                                           &scan_sm90,
+#endif
+#if TEGULA_WITH_GPU
                                           &scan_gpu,
 #endif
                                       },

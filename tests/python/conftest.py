@@ -1,7 +1,8 @@
 """The back ends that tests run on."""
 
 import importlib.util
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--portable", type=int, metavar="KB", help="run only portable GPU kernels, with this much shared memory"
+    )
+    parser.addoption(
+        "--chip", choices=["gfx90a", "gfx942", "gfx950", "hygon"], help="the CDNA chip that the host target emulates"
+    )
+
+
 @dataclass(frozen=True)
 class Backend:
     name: str
@@ -25,9 +35,12 @@ class Backend:
     """Where tensors go."""
     kernel_device: str
     """The kind of kernel that runs."""
+    hopper: bool = False
+    """Whether kernels named sm90 run."""
 
     def kernels(self, operation):
-        return [k.name for k in tegula.kernels() if k.operation == operation and k.device == self.kernel_device]
+        names = [k.name for k in tegula.kernels() if k.operation == operation and k.device == self.kernel_device]
+        return [name for name in names if self.hopper or not name.startswith("sm90")]
 
 
 BACKENDS = {
@@ -35,6 +48,29 @@ BACKENDS = {
     "emulated": Backend("emulated", "cpu", "gpu"),
     "cuda": Backend("cuda", "cuda", "gpu"),
 }
+
+
+def pytest_configure(config):
+    portable = config.getoption("portable")
+    tegula._library.native.force_portable(1024 * (portable or 0))
+    built_for = tegula.build_info().gpu or ""
+    if built_for.startswith("HIP") and not config.option.chip:
+        config.option.chip = "gfx942"
+    on_hopper = "sm_90" in built_for and torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    BACKENDS["cuda"] = replace(BACKENDS["cuda"], hopper=on_hopper and not portable)
+    BACKENDS["emulated"] = replace(BACKENDS["emulated"], hopper=not (portable or config.option.chip))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Skips a test that asks for a Hopper kernel by name, where there is none."""
+    try:
+        return (yield)
+    except ValueError as error:
+        backend = BACKENDS["emulated" if "emulator" in item.funcargs else "cuda"]
+        if not item.funcargs.get("backend", backend).hopper and re.search(r"(kernel|found) 'sm90", str(error)):
+            pytest.skip("needs a Hopper kernel")
+        raise
 
 
 class Emulator:
@@ -64,18 +100,25 @@ class Emulator:
 
 
 @pytest.fixture(scope="session")
-def _emulated_library():
-    path = Path(importlib.util.find_spec("tegula._native").origin).resolve().with_name("_emulated.so")
+def _emulated_library(pytestconfig):
+    name = "_emulated_cdna" if pytestconfig.option.chip else "_emulated"
+    path = Path(importlib.util.find_spec("tegula._native").origin).resolve().with_name(f"{name}.so")
     if not path.exists():
-        pytest.skip("needs the build target tegula_emulated")
+        pytest.skip(f"needs the build target tegula{name}")
     return Emulator(path)
 
 
 @pytest.fixture
-def emulator(_emulated_library, monkeypatch):
+def emulator(_emulated_library, monkeypatch, pytestconfig):
     """Sends tegula's calls to the host target. docs/tile-host.md lists what it offers."""
     monkeypatch.setattr(tegula._library, "native", _emulated_library)
     _emulated_library.reset_emulator()
+    if chip := pytestconfig.option.chip:
+        _emulated_library.set_chip(chip)
+    portable = 1024 * (pytestconfig.option.portable or 0)
+    _emulated_library.force_portable(portable)
+    if portable:
+        _emulated_library.set_shared_bytes(portable)
     return _emulated_library
 
 

@@ -17,6 +17,8 @@ TEGULA_HOST_DEVICE float power_of_two(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
+#elif defined(__HIP_DEVICE_COMPILE__)
+  return __builtin_amdgcn_exp2f(x);
 #else
   return exp2f(x);
 #endif
@@ -26,6 +28,8 @@ TEGULA_HOST_DEVICE float power_of_two(float x) {
 TEGULA_HOST_DEVICE float quick_divide(float a, float b) {
 #ifdef __CUDA_ARCH__
   return __fdividef(a, b);
+#elif defined(__HIP_DEVICE_COMPILE__)
+  return a * __builtin_amdgcn_rcpf(b);
 #else
   return a / b;
 #endif

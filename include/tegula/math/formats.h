@@ -165,6 +165,15 @@ TEGULA_HOST_DEVICE FloatPair unpack(uint32_t codes) {
     const float2 pair = __half22float2(__nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(codes), kind));
     return {pair.x, pair.y};
   }
+#elif defined(__CUDA_ARCH__)
+  if constexpr (std::same_as<T, e4m3>) {
+    // Both go through float16, whose exponent is 8 too low. Only NaN's magnitude carries, and sets all of that.
+    const uint32_t spread = (codes & 0xff) | (codes & 0xff00) << 8;
+    const uint32_t magnitudes = spread & 0x7f007f;
+    const uint32_t nans = (magnitudes + 0x10001) & 0x800080;
+    const FloatPair pair = unpack<f16>((magnitudes | nans) << 7 | (spread & 0x800080) << 8);
+    return {pair.first * 256, pair.second * 256};
+  }
 #endif
   return {T::decode(codes), T::decode(codes >> T::width)};
 }
@@ -194,7 +203,7 @@ TEGULA_HOST_DEVICE T from_float(float value) {
 /// register. This is exact, unless an e8m0 lies outside float16's range.
 template <Half H, Narrow T>
 TEGULA_HOST_DEVICE uint32_t widen(uint32_t codes) {
-#if TEGULA_FP8_INSTRUCTIONS
+#ifdef __CUDA_ARCH__
   using Pair = std::conditional_t<std::same_as<H, f16>, __half2, __nv_bfloat162>;
   const auto as_pair = [](uint32_t word) { return reinterpret_cast<const Pair&>(word); };
   const auto as_word = [](const Pair& pair) { return reinterpret_cast<const uint32_t&>(pair); };
@@ -204,9 +213,15 @@ TEGULA_HOST_DEVICE uint32_t widen(uint32_t codes) {
   // Each code at the bottom of its own half, with other bits above it.
   const uint32_t spread = T::width == 8 ? __byte_perm(codes, 0, 0x0100) : __byte_perm(codes, codes >> 4, 0x0400);
 
-  if constexpr (std::same_as<H, f16> && (std::same_as<T, e4m3> || std::same_as<T, e5m2>)) {
+  if constexpr (TEGULA_FP8_INSTRUCTIONS && std::same_as<H, f16> && (std::same_as<T, e4m3> || std::same_as<T, e5m2>)) {
     constexpr auto kind = std::same_as<T, e4m3> ? __NV_E4M3 : __NV_E5M2;
     return as_word(__nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(codes), kind));
+  } else if constexpr (!TEGULA_FP8_INSTRUCTIONS && std::same_as<T, e4m3>) {
+    // As for e2m1 below. Only the magnitude that is NaN carries into the sign's place, and it sets the whole exponent.
+    const uint32_t magnitudes = spread & 0x7f * both;
+    const uint32_t nans = ((magnitudes + both) & 0x80 * both) * 0xff;
+    const uint32_t placed = magnitudes << (mantissa_bits - 3) | (spread & 0x80 * both) << 8 | nans;
+    return as_word(__hmul2(as_pair(placed), as_pair(((2 * bias - 7) << mantissa_bits) * both)));
   } else if constexpr (std::same_as<T, i4> || (std::same_as<T, i8> && std::same_as<H, f16>)) {
     // As in `decode`: the code goes in the low bits of the power of two whose last place is 1.
     constexpr uint32_t base = ((bias + mantissa_bits) << mantissa_bits | T::sign) * both;

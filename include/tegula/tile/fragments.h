@@ -1,8 +1,8 @@
 // Moves between shared memory and registers. Whole warps call these.
 #pragma once
 
+#include "tegula/tile/blocks.h"
 #include "tegula/tile/registers.h"
-#include "tegula/tile/shared.h"
 
 namespace tegula::tile {
 namespace detail {
@@ -24,19 +24,6 @@ TEGULA_DEVICE void for_each_block(Visit visit) {
   }
 }
 
-// The 16 bytes that this lane points ldmatrix or stmatrix at, for the block of 16 rows by 32 bytes at a corner.
-template <class Tile>
-TEGULA_DEVICE Shared matrix_row(Tile tile, int row, int column) {
-  const int lane = lane_index();
-  if constexpr (is_transposed<Tile>) {
-    // Steps of 8 stored rows keep the swizzle, so all blocks of a strip share one address register.
-    const Shared first = arch::opaque(tile.at(row + (lane & 8), (lane >> 4) * 8 + (lane & 7)));
-    return first + column * decltype(tile.stored)::swizzle_bytes;
-  } else {
-    return tile.at(row + (lane & 15), column + (lane >> 4) * (16 / int{sizeof(typename Tile::Element)}));
-  }
-}
-
 // Which of a lane's two neighbouring floats it moves first. The swizzle puts an odd row's 32 bytes in the same banks
 // as the row above, so one takes the even words while the other takes the odd ones.
 template <class Tile>
@@ -52,8 +39,7 @@ TEGULA_DEVICE void load(Operand<T, Rows, Columns, Warps>& target, Tile source, i
   detail::check_part<T, Rows, Columns, Tile>();
   static_assert(Columns % 16 == 0, "an operand is loaded 16 columns at a time");
   detail::for_each_block<Rows, Columns / 16, Warps>([&](int strip, int top, int block) {
-    arch::load_matrices<is_transposed<Tile>>(&target.values[strip][4 * block],
-                                             detail::matrix_row(source, row + top, column + 16 * block));
+    detail::load_block(&target.values[strip][detail::block_words * block], source, row + top, column + 16 * block);
   });
 }
 
@@ -62,11 +48,11 @@ template <Half T, int Rows, int Columns, int Warps, class Tile>
 TEGULA_DEVICE void store(Tile target, const Operand<T, Rows, Columns, Warps>& source, int row = 0, int column = 0) {
   detail::check_part<T, Rows, Columns, Tile>();
   detail::for_each_block<Rows, (Columns + 8) / 16, Warps>([&](int strip, int top, int block) {
-    const Shared address = detail::matrix_row(target, row + top, column + 16 * block);
+    const uint32_t* words = &source.values[strip][detail::block_words * block];
     if (block < Columns / 16) {
-      arch::store_matrices<is_transposed<Tile>, 4>(address, &source.values[strip][4 * block]);
+      detail::store_block<16>(target, words, row + top, column + 16 * block);
     } else {
-      arch::store_matrices<is_transposed<Tile>, 2>(address, &source.values[strip][4 * block]);
+      detail::store_block<8>(target, words, row + top, column + 16 * block);
     }
   });
 }
@@ -101,7 +87,7 @@ TEGULA_DEVICE void load(PerRow<Rows, Warps>& target, SharedArray<float> source) 
   for_each(target, [&](Row row, float& value) { value = source.load(row); });
 }
 
-/// `source` is aligned to a lane's run of columns.
+/// `source` is aligned to a lane's run of columns: 8 bytes on NVIDIA GPUs, 16 on CDNA.
 template <int Columns>
 TEGULA_DEVICE void load(PerColumn<Columns>& target, SharedArray<float> source) {
   TEGULA_UNROLL

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "tegula/math/formats.h"
+#include "tegula/tile/blocks.h"
 #include "tegula/tile/registers.h"
-#include "tegula/tile/shared.h"
 
 namespace tegula::tile {
 
@@ -56,11 +56,9 @@ TEGULA_DEVICE void load_converted(Operand<H, Rows, Columns, Warps>& target, Tile
   target.template for_each<2>([&](Row own_row, Column own_column) {
     uint32_t& word = target.values[target.strip(own_row)][target.index(own_row, own_column) / 2];
     if constexpr (is_transposed<Tile>) {
-      // The lane converts its own place in the 8 x 8 block's mirror image, which the warp then turns over.
-      const int down = Lanes::row(lane_index(), 0);
-      const int right = Lanes::column(lane_index(), 0);
-      word = arch::transpose_matrix(detail::convert_pair<H>(source.stored, column + own_column - right + down,
-                                                            row + own_row - down + right, scale));
+      word = detail::transposed_pair(row + own_row, column + own_column, [&](int down, int right) {
+        return detail::convert_pair<H>(source.stored, down, right, scale);
+      });
     } else {
       word = detail::convert_pair<H>(source, row + own_row, column + own_column, scale);
     }

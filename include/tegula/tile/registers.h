@@ -46,7 +46,8 @@ struct RowMap {
 
 template <int Columns>
 struct ColumnMap {
-  static_assert(Columns > 0 && Columns % Lanes::column_group == 0, "a register tile's columns must be a multiple of 8");
+  static_assert(Columns > 0 && Columns % Lanes::column_group == 0,
+                "a register tile's columns must be a multiple of 8, and of 16 on CDNA");
 
   using Index = Column;
   static constexpr int slots = Columns / Lanes::column_group * Lanes::column_run;

@@ -1,8 +1,7 @@
-// The whole tile layer.
+// The whole tile layer. Its last three headers need Hopper.
 #pragma once
 
 // IWYU pragma: begin_exports
-#include "tegula/tile/barrier.h"
 #include "tegula/tile/bytes.h"
 #include "tegula/tile/copy.h"
 #include "tegula/tile/fragments.h"
@@ -14,7 +13,12 @@
 #include "tegula/tile/registers.h"
 #include "tegula/tile/shared.h"
 #include "tegula/tile/team.h"
-#include "tegula/tile/tma.h"
 #include "tegula/tile/transpose.h"
 #include "tegula/tile/warp.h"
+
+#if !TEGULA_CDNA
+#include "tegula/tile/barrier.h"
+#include "tegula/tile/tma.h"
+#include "tegula/tile/warpgroup.h"
+#endif
 // IWYU pragma: end_exports

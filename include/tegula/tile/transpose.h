@@ -21,6 +21,7 @@ struct TransposeTile {
   using Element = T;
   static constexpr int rows = Rows;
   static constexpr int columns = Columns;
+  static constexpr int panel_columns = Columns;
   static constexpr int bytes = Rows * Columns * size;
 
   Shared base;  ///< Aligned to 16 bytes.

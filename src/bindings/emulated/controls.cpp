@@ -16,6 +16,12 @@ void reset_emulator() { emulator = {}; }
 
 void set_multiprocessors(int count) { emulator.multiprocessors = count; }
 
+void set_shared_bytes(int bytes) { emulator.shared_bytes = bytes; }
+
+#if TEGULA_CDNA
+void set_chip(const ffi::String& name) { emulator = {.chip = tile::host::chip_named(name)}; }
+#endif
+
 void run_backwards() { emulator.backwards = true; }
 
 void forget_memory() { emulator.memory.clear(); }
@@ -37,6 +43,10 @@ ffi::Array<int64_t> bank_counts() { return {emulator.banks.passes, emulator.bank
 
 TEGULA_EXPORT(reset_emulator);
 TEGULA_EXPORT(set_multiprocessors);
+TEGULA_EXPORT(set_shared_bytes);
+#if TEGULA_CDNA
+TEGULA_EXPORT(set_chip);
+#endif
 TEGULA_EXPORT(run_backwards);
 TEGULA_EXPORT(forget_memory);
 TEGULA_EXPORT(allow_memory);

@@ -1,15 +1,35 @@
 // Devices of a build with CUDA. Nothing here runs until a GPU tensor arrives, so the library loads without a driver.
+#include <algorithm>
 #include <map>
+#include <string>
 
 #include "tegula/tile/arch/cuda/status.h"
 
 #include "runtime/device.h"
 
 namespace tegula {
+namespace {
 
 using tile::arch::check_status;
 
-DeviceInfo device_info(Device device) {
+constexpr int capabilities[] = {TEGULA_CAPABILITIES};  // In rising order.
+
+// Machine code also runs on later GPUs of its own major version, and the PTX of the last one on all later GPUs.
+void require_code_for(Device device, int capability) {
+  const auto serves = [&](int built) {
+    return built <= capability && (built / 10 == capability / 10 || built == *std::rbegin(capabilities));
+  };
+  if (std::ranges::any_of(capabilities, serves)) return;
+  const std::string found = "GPU " + std::to_string(device.index) + " is an sm_" + std::to_string(capability);
+  if (capability < 80) throw DeviceError("tegula needs an NVIDIA GPU of sm_80 (Ampere) or later, and " + found);
+  throw DeviceError(
+      found + ", and tegula was built with " + std::string(gpu_build()) +
+      "; build for it with `pip install . -C cmake.define.TEGULA_ARCHITECTURES=" + std::to_string(capability) + "`");
+}
+
+}  // namespace
+
+DeviceInfo query_device(Device device) {
   if (device.kind == DeviceKind::cpu) return {};
   thread_local std::map<int, DeviceInfo> known;
   if (const auto found = known.find(device.index); found != known.end()) return found->second;
@@ -25,10 +45,20 @@ DeviceInfo device_info(Device device) {
       .multiprocessors = query(cudaDevAttrMultiProcessorCount),
       .shared_bytes = query(cudaDevAttrMaxSharedMemoryPerBlockOptin),
   };
+  require_code_for(device, info.capability);
   return known[device.index] = info;
 }
 
-std::string_view gpu_build() { return TEGULA_GPU_BUILD; }
+std::string_view gpu_build() {
+  static const std::string description = [] {
+    std::string text = "CUDA " TEGULA_TOOLKIT " for ";
+    for (const int capability : capabilities) text += "sm_" + std::to_string(capability) + ", ";
+    return text + "and PTX for later GPUs";
+  }();
+  return description;
+}
+
+bool uses_hip() { return false; }
 
 int DeviceScope::exchange_current(Device device) {
   if (device.kind == DeviceKind::cpu) return -1;

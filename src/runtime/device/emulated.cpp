@@ -1,4 +1,4 @@
-// Devices of the tests' build, in which CPU tensors lie on an emulated Hopper.
+// Devices of the tests' build, in which CPU tensors lie on an emulated GPU.
 #include "tegula/tile/arch/host/emulator.h"
 
 #include "runtime/check.h"
@@ -6,15 +6,17 @@
 
 namespace tegula {
 
-DeviceInfo device_info(Device device) {
+DeviceInfo query_device(Device device) {
   if (device.kind == DeviceKind::gpu) refuse("tegula", "the host target takes CPU tensors, found one on ", device);
   return {.kind = DeviceKind::gpu,
-          .capability = 90,
+          .capability = TEGULA_CDNA ? 0 : 90,
           .multiprocessors = tile::host::emulator.multiprocessors,
-          .shared_bytes = tile::host::Emulator::shared_bytes};
+          .shared_bytes = tile::host::emulator.shared_bytes};
 }
 
 std::string_view gpu_build() { return "the host target"; }
+
+bool uses_hip() { return false; }
 
 int DeviceScope::exchange_current(Device /*device*/) { return -1; }
 

@@ -4,14 +4,17 @@
 
 namespace tegula {
 
-DeviceInfo device_info(Device device) {
+DeviceInfo query_device(Device device) {
   if (device.kind == DeviceKind::gpu) {
-    refuse("tegula", "this build takes CPU tensors only, found one on ", device, "; reinstall with nvcc on PATH");
+    refuse("tegula", "this build takes CPU tensors only, found one on ", device,
+           "; reinstall with nvcc on PATH, or with ROCm");
   }
   return {};
 }
 
 std::string_view gpu_build() { return {}; }
+
+bool uses_hip() { return false; }
 
 int DeviceScope::exchange_current(Device /*device*/) { return -1; }
 

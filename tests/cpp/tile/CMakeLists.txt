@@ -1,5 +1,7 @@
 # Each .cu test runs on the host target and on a GPU. The .cpp tests are about the host target itself.
 file(GLOB kernel_tests CONFIGURE_DEPENDS *_test.cu)
+set(portable_tests ${kernel_tests})
+list(FILTER portable_tests EXCLUDE REGEX "/sm90[^/]*$")
 file(GLOB host_tests CONFIGURE_DEPENDS *_test.cpp)
 
 # One translation unit for each target, since GoogleTest and the layer take longer to compile than any one test.
@@ -15,7 +17,21 @@ add_test(NAME tile_host COMMAND tile_host_tests)
 if(TEGULA_CUDA)
   add_executable(tile_tests ${kernel_tests})
   target_link_libraries(tile_tests PRIVATE tegula_cuda_options GTest::gtest_main)
+  target_compile_options(tile_tests PRIVATE ${hopper_code})
   add_test(NAME tile COMMAND tile_tests)
+elseif(TEGULA_HIP)
+  add_executable(tile_tests)
+  tegula_add_hip_sources(tile_tests ${portable_tests})
+  target_link_libraries(tile_tests PRIVATE GTest::gtest_main)
+  add_test(NAME tile COMMAND tile_tests)
+
+  add_executable(tile_cdna_tests cdna_profiles.cpp)
+  tegula_add_host_sources(tile_cdna_tests ${portable_tests})
+  target_compile_definitions(tile_cdna_tests PRIVATE TEGULA_CDNA=1)
+  target_link_libraries(tile_cdna_tests PRIVATE GTest::gtest)
+  foreach(chip gfx90a gfx942 gfx950 hygon)
+    add_test(NAME tile_host_${chip} COMMAND tile_cdna_tests ${chip})
+  endforeach()
 endif()
 
 add_test(NAME tile_impossible_shapes COMMAND ${CMAKE_COMMAND}

@@ -8,7 +8,7 @@ namespace {
 template <int Bytes>
 struct RoundTrip {
   using Tile = SharedTile<uint16_t, 24, 64>;
-  static constexpr int threads = 160;
+  static constexpr int threads = 5 * warp_size;
 
   Window<const uint16_t> source;
   Window<uint16_t> target;
@@ -49,52 +49,52 @@ TEST_F(KernelTest, CopiesOfFourBytesFillWithZeros) { check_round_trip<4>(); }
 TEST_F(KernelTest, CopiesOfEightBytesFillWithZeros) { check_round_trip<8>(); }
 TEST_F(KernelTest, CopiesOfSixteenBytesFillWithZeros) { check_round_trip<16>(); }
 
-// Each thread copies three words: two in groups of their own, and one that reports to a barrier. Odd threads skip the
-// second.
-template <bool Include>
-struct CopyGroups {
-  static constexpr int threads = 64;
+// Rows come from anywhere, or from nowhere. The tile is a part of a larger one, whose other rows stay as they are.
+template <int Bytes, int Columns>
+struct Gather {
+  using Whole = SharedTile<uint16_t, 32, Columns>;
+  static constexpr int threads = 3 * warp_size;
+  static constexpr int columns = Columns - 11;
 
-  const int* source;
-  int* out;
+  const uint16_t* source;
+  uint16_t* whole;
+
+  TEGULA_HOST_DEVICE static int row_of(int row) { return row % 5 == 3 ? -1 : row * 7 % 24; }
 
   TEGULA_DEVICE void operator()() const {
-    const SharedArray<int> words{shared_memory()};
-    const Barrier landed{words.at(3 * threads)};
-    const int own = thread_index();
-    if (own == 0) landed.init(threads);
-    sync_block();
-    for (int at = own; at < 2 * threads; at += threads) {
-      copy_async<4>(words.at(at), source + at, at >= threads && own % 2 == 1 ? 0 : 4);
-      commit_copies();
-    }
-    wait_copies<1>();
-    store_global(out + own, words.load(own));
-    wait_copies<0>();
-    store_global(out + threads + own, words.load(threads + own));
-
-    copy_async<4>(words.at(2 * threads + own), source + 2 * threads + own);
-    if constexpr (Include) {
-      landed.include_copies();
-      landed.arrive();
-    } else {
-      landed.arrive_after_copies();
-    }
-    landed.wait(0);
-    store_global(out + 3 * threads - 1 - own, words.load(3 * threads - 1 - own), Reuse::none);
+    const Whole tile{shared_memory()};
+    fill_tile<threads>(tile, whole);
+    const auto row_at = [&](int row) { return row_of(row) < 0 ? nullptr : source + row_of(row) * Columns; };
+    gather_async<threads, Bytes>(tile.template part<24, Columns>(8, 0), row_at, columns, thread_index());
+    commit_copies();
+    wait_copies();
+    drain_tile<threads>(whole, tile);
   }
 };
 
-template <bool Include>
-void check_groups() {
-  const Buffer<int> source(3 * 64, random_bits(1));
-  const Buffer<int> out(3 * 64);
-  run(CopyGroups<Include>{source.data(), out.data()}, {.shared_bytes = 1024});
-  for (int i = 0; i < 3 * 64; ++i) ASSERT_EQ(out[i], i / 64 == 1 && i % 2 == 1 ? 0 : source[i]) << i;
+template <int Bytes, int Columns>
+void check_gather() {
+  using Kernel = Gather<Bytes, Columns>;
+  const Buffer<uint16_t> source(23 * Columns + Kernel::columns, random_bits(1));
+  const Buffer<uint16_t> whole(32 * Columns);
+  run(Kernel{source.data(), whole.data()}, {.shared_bytes = Kernel::Whole::bytes});
+  for (int i = 0; i < 24 * Columns; ++i) {
+    const int row = Kernel::row_of(i / Columns);
+    const bool inside = row >= 0 && i % Columns < Kernel::columns;
+    ASSERT_EQ(whole[8 * Columns + i], inside ? source[row * Columns + i % Columns] : 0) << i;
+    ASSERT_EQ(whole[i % (8 * Columns)], 0xffff) << i;
+  }
 }
 
-TEST_F(KernelTest, CopiesLandByGroupOrByArrival) { check_groups<false>(); }
-TEST_F(KernelTest, CopiesLandWithThePhaseThatIncludesThem) { check_groups<true>(); }
+TEST_F(KernelTest, GathersRowsOfSeveralPanels) { check_gather<16, 192>(); }
+TEST_F(KernelTest, GathersRowsOfNarrowPanels) { check_gather<4, 48>(); }
+
+TEST_F(KernelTest, CopiesTakeRowsThatRunBackwards) {
+  const Buffer<uint16_t> source(24 * 64, random_bits(1));
+  const Buffer<uint16_t> seen(24 * 64);
+  run(RoundTrip<16>{{source.data() + 23 * 64, -64, 24, 64}, {}, seen.data()}, {.shared_bytes = 24 * 128});
+  for (int i = 0; i < 24 * 64; ++i) ASSERT_EQ(seen[i], source[(23 - i / 64) * 64 + i % 64]) << i;
+}
 
 }  // namespace
 }  // namespace tegula::tile

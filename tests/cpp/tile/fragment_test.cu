@@ -67,7 +67,9 @@ TYPED_TEST(LoadTest, EachLaneGetsItsOwnElements) {
   for (int i = 0; i < part_size; ++i) ASSERT_EQ(out[i], to_float(source[stored_index(i, TypeParam::flip)])) << i;
 }
 
-// 24 columns, so that a 16-bit store ends with half a block.
+// 24 columns where that is allowed, so that a 16-bit store ends with half a block.
+constexpr int stored_columns = round_up(24, Lanes::column_group);
+
 template <class T, bool Flip>
 struct Store {
   using Element = T;
@@ -81,10 +83,10 @@ struct Store {
   TEGULA_DEVICE void operator()() const {
     const Tile tile{shared_memory()};
     fill_tile<threads>(tile, whole);
-    Accumulator<part_rows, 24, 2> values;
+    Accumulator<part_rows, stored_columns, 2> values;
     for_each(values, [&](int row, int column, float& value) { value = source[row * part_columns + column]; });
     if constexpr (Half<T>) {
-      Operand<T, part_rows, 24, 2> rounded;
+      Operand<T, part_rows, stored_columns, 2> rounded;
       convert(rounded, values);
       store(flipped<Flip>(tile), rounded, part_top, part_left);
     } else {
@@ -107,7 +109,7 @@ TYPED_TEST(StoreTest, WritesItsPartAndNothingElse) {
   run_without_conflicts(TypeParam{source.data(), whole.data()}, {.shared_bytes = TypeParam::Tile::bytes});
   std::vector<float> expected(whole.size(), 100);
   for (int i = 0; i < part_size; ++i) {
-    if (i % part_columns < 24) expected[stored_index(i, TypeParam::flip)] = source[i];
+    if (i % part_columns < stored_columns) expected[stored_index(i, TypeParam::flip)] = source[i];
   }
   for (size_t i = 0; i < whole.size(); ++i) ASSERT_EQ(to_float(whole[i]), expected[i]) << i;
 }

@@ -28,11 +28,21 @@ inline void* allocate(size_t bytes) {
 inline void release(void* data) { cudaFreeHost(data); }
 
 inline void finish() { arch::check_status(cudaDeviceSynchronize(), "running a kernel"); }
-
-template <class Work>
-void expect_no_conflicts(Work work) {
-  work();
+#elif defined(__HIP__)
+inline bool has_device() {
+  int devices = 0;
+  return hipGetDeviceCount(&devices) == hipSuccess && devices > 0;
 }
+
+inline void* allocate(size_t bytes) {
+  void* data = nullptr;
+  arch::check_status(hipHostMalloc(&data, bytes, hipHostMallocDefault), "allocating");
+  return data;
+}
+
+inline void release(void* data) { static_cast<void>(hipHostFree(data)); }
+
+inline void finish() { arch::check_status(hipDeviceSynchronize(), "running a kernel"); }
 #else
 inline bool has_device() { return true; }
 
@@ -48,18 +58,22 @@ inline void release(void* data) {
 }
 
 inline void finish() {}
+#endif
 
-/// Only the host target counts bank conflicts.
+/// Only the host target counts bank conflicts, and it knows only NVIDIA's banks.
 template <class Work>
 void expect_no_conflicts(Work work) {
+#if defined(__CUDACC__) || TEGULA_CDNA
+  work();
+#else
   host::emulator.banks = {};
   host::emulator.count_banks = true;
   work();
   host::emulator.count_banks = false;
   EXPECT_GT(host::emulator.banks.passes, 0);
   EXPECT_EQ(host::emulator.banks.conflicts, 0);
-}
 #endif
+}
 
 }  // namespace harness
 
@@ -119,7 +133,9 @@ TEGULA_DEVICE void fill_tile(Tile tile, const typename Tile::Element* source) {
   load_async<Threads>(tile, Source{source, Tile::columns, Tile::rows, Tile::columns}, thread_index());
   commit_copies();
   wait_copies();
+#if !TEGULA_CDNA
   fence_shared_for_async();
+#endif
   sync_block();
 }
 

@@ -1,4 +1,4 @@
-// How threads meet: in a warp, a block, a cluster and a grid.
+// How threads meet: in a warp, a block and a grid.
 #include <numeric>
 
 #include "harness.h"
@@ -22,7 +22,7 @@ struct Exchanges {
                                     static_cast<int64_t>(ballot(own % 2 == 1)),
                                     reduce_lanes(own, Max{}),
                                     prefix_sum(own),
-                                    reduce_lanes(elect_lane() ? 1 : 0, Sum{}),
+                                    reduce_lanes(lane_index() == 3 ? 1 : 0, Sum{}),
                                     permute_bytes(0x33221100, 0x77665544, own & 0x7777)};
     for (int i = 0; i < results; ++i) store_global(out + thread_index() * results + i, found[i]);
   }
@@ -48,74 +48,6 @@ TEST_F(KernelTest, LanesExchangeValues) {
   }
 }
 
-// Warp 1 hands values to warp 0 without waiting for it, and warp 2 ends before the block's barrier.
-struct HandOver {
-  static constexpr int threads = 3 * warp_size;
-
-  int* out;
-
-  TEGULA_DEVICE void operator()() const {
-    const SharedArray<int> words{shared_memory()};
-    const int warp = warp_index();
-    const int lane = lane_index();
-    if (warp == 2) return;
-    if (warp == 1) {
-      words.store(lane, 7 * lane);
-      arrive_threads(3, 2 * warp_size);
-    } else {
-      sync_threads(3, 2 * warp_size);
-      const int mirrored = words.load(warp_size - 1 - lane);
-      sync_warp();
-      words.store(lane, mirrored + 1);
-    }
-    sync_block();
-    if (warp == 1) store_global(out + lane, words.load(lane));
-  }
-};
-
-TEST_F(KernelTest, NamedBarriersOrderSomeWarps) {
-  const Buffer<int> out(warp_size);
-  run(HandOver{out.data()}, {.shared_bytes = 256});
-  for (int i = 0; i < warp_size; ++i) EXPECT_EQ(out[i], 7 * (warp_size - 1 - i) + 1);
-}
-
-// Each block writes to the next one's memory and arrives at its barrier, then reads what the one after that received.
-struct Neighbours {
-  static constexpr int threads = warp_size;
-  static constexpr int cluster = 4;
-
-  int* out;
-
-  TEGULA_DEVICE void operator()() const {
-    const SharedArray<int> words{shared_memory()};
-    const Barrier written{words.at(threads)};
-    const Shared own = words.at(thread_index());
-    const int next = (cluster_rank() + 1) % cluster;
-    if (thread_index() == 0) written.init(threads);
-    arrive_cluster_relaxed();
-    wait_cluster();
-    store_shared(in_block(own, next), block_index() * 100 + thread_index());
-    written.arrive_in_block(next);
-    written.wait_for_cluster(0);
-    const int received = load_shared<int>(own);
-    sync_cluster();
-    const int fetched = load_shared<int>(in_block(own, (next + 1) % cluster));
-    arrive_cluster();
-    store_global(out + block_index() * threads + thread_index(), received * 1000 + fetched);
-    wait_cluster();
-  }
-};
-
-TEST_F(KernelTest, BlocksOfAClusterShareMemory) {
-  const Buffer<int> out(8 * warp_size);
-  run(Neighbours{out.data()}, {.blocks = 8, .shared_bytes = 512, .cluster = 4});
-  for (int i = 0; i < std::ssize(out); ++i) {
-    const int block = i / warp_size;
-    const auto sent_by = [&](int step) { return (block / 4 * 4 + (block + step) % 4) * 100 + i % warp_size; };
-    ASSERT_EQ(out[i], sent_by(3) * 1000 + sent_by(1)) << i;
-  }
-}
-
 // Blocks take tickets, and each ticket adds its number to the sum of the one before it.
 struct Chain {
   static constexpr int threads = warp_size;
@@ -128,7 +60,7 @@ struct Chain {
     allow_next_grid();
     wait_for_previous_grid();
     forget_cached_loads();
-    if (!elect_lane()) return;
+    if (lane_index() != 0) return;
     int none = 0;
     Atomic<int>(counters[1]).fetch_max(block_index() + block_count(), memory_order_relaxed);
     Atomic<int>(counters[2]).compare_exchange_strong(none, 77, memory_order_acq_rel);
@@ -157,9 +89,8 @@ TEST_F(KernelTest, BlocksWaitForEarlierTickets) {
 }
 
 TEST_F(KernelTest, ImpossibleLaunchesThrow) {
-  EXPECT_THROW(launch(HandOver{}, {.blocks = int64_t{1} << 31}), InvalidArgument);
-  EXPECT_THROW(launch(HandOver{}, {.shared_bytes = 1 << 20}), DeviceError);
-  EXPECT_THROW(launch(HandOver{}, {.blocks = 3, .cluster = 2}), DeviceError);
+  EXPECT_THROW(launch(Chain{}, {.blocks = int64_t{1} << 31}), InvalidArgument);
+  EXPECT_THROW(launch(Chain{}, {.shared_bytes = 1 << 20}), DeviceError);
 }
 
 }  // namespace

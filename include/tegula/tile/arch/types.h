@@ -40,8 +40,8 @@ struct Launch {
   int cluster = 1;  ///< Blocks in a cluster; divides `blocks`.
   void* stream = nullptr;
 
-  /// Lets the grid start while the one before it drains. The kernel must then call `wait_for_previous_grid` before it
-  /// touches global memory.
+  /// Lets the grid start while the one before it drains, where the GPU can. The kernel must then call
+  /// `wait_for_previous_grid` before it touches global memory.
   bool overlap_previous = false;
 };
 

@@ -14,19 +14,26 @@ __global__ __launch_bounds__(Kernel::threads, Resident) void entry(const __grid_
   kernel();
 }
 
-// More than 48 KB of shared memory needs an opt-in, for each kernel on each device. It asks for the device's most,
-// since a smaller figure could undo another thread's.
+/// Readies a kernel for the current device, once, and says whether its code there can wait for a previous grid.
 template <class Kernel>
-void allow_large_shared_memory() {
-  thread_local int allowed_on = -1;
+bool prepare() {
+  thread_local int prepared_on = -1;
+  thread_local bool can_wait = false;
   int device = 0;
   check_status(cudaGetDevice(&device), "reading the current device");
-  if (device == allowed_on) return;
+  if (device == prepared_on) return can_wait;
+
+  // More than 48 KB of shared memory needs an opt-in. This asks for the device's most, since a smaller figure could
+  // undo another thread's.
   int most = 0;
   check_status(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device), "querying the device");
   check_status(cudaFuncSetAttribute(entry<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
                "reserving shared memory");
-  allowed_on = device;
+  cudaFuncAttributes code{};
+  check_status(cudaFuncGetAttributes(&code, entry<Kernel>), "querying a kernel");
+  prepared_on = device;
+  can_wait = code.ptxVersion >= 90;
+  return can_wait;
 }
 
 }  // namespace arch
@@ -35,7 +42,7 @@ void allow_large_shared_memory() {
 template <class Kernel>
 void launch(const Kernel& kernel, const Launch& shape) {
   if (!arch::has_blocks<Kernel>(shape)) return;
-  if (shape.shared_bytes > 48 * 1024) arch::allow_large_shared_memory<Kernel>();
+  const bool can_overlap = arch::prepare<Kernel>();
 
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
@@ -43,7 +50,7 @@ void launch(const Kernel& kernel, const Launch& shape) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
   }
-  if (shape.overlap_previous) {
+  if (shape.overlap_previous && can_overlap) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

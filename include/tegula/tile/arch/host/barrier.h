@@ -82,10 +82,4 @@ inline bool elect_lane() {
   return elected;
 }
 
-inline void wait_for_previous_grid() { host::self->block->waited_for_grid = true; }
-
-inline void forget_cached_loads() {}
-
-inline void allow_next_grid() {}
-
 }  // namespace tegula::tile

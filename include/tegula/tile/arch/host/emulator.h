@@ -4,9 +4,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "tegula/error.h"
+#include "tegula/tile/arch/lanes.h"
 
 namespace tegula::tile::host {
 
@@ -25,8 +27,22 @@ struct BankCounts {
   int64_t conflicts = 0;  ///< Those that a layout without conflicts would save.
 };
 
+#if TEGULA_CDNA
+inline arch::Chip chip_named(const std::string& name) {
+  for (const arch::Chip& chip : {arch::gfx90a, arch::gfx942, arch::gfx950, arch::hygon}) {
+    if (name == chip.name) return chip;
+  }
+  throw InvalidArgument("chip must be gfx90a, gfx942, gfx950 or hygon, found " + name);
+}
+#endif
+
 struct Emulator {
-  static constexpr int shared_bytes = 227 * 1024;  ///< The most that one block may have.
+#if TEGULA_CDNA
+  arch::Chip chip = arch::gfx942;
+  int shared_bytes = chip.shared_bytes;  ///< The most that one block may have.
+#else
+  int shared_bytes = 227 * 1024;  ///< The most that one block may have.
+#endif
 
   /// With a kernel's `blocks_per_multiprocessor`, this bounds how many blocks can wait for each other.
   int multiprocessors = 4;

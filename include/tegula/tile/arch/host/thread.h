@@ -15,7 +15,7 @@ struct Exchange {
 };
 
 inline bool run_shuffle(Warp& warp) {
-  for (uint32_t lanes = warp.live; lanes != 0; lanes &= lanes - 1) {
+  for (uint64_t lanes = warp.live; lanes != 0; lanes &= lanes - 1) {
     auto& own = operands_of<Exchange>(warp, std::countr_zero(lanes));
     own.result = (warp.live >> own.source & 1) != 0 ? operands_of<Exchange>(warp, own.source).value : ~uint64_t{0};
   }
@@ -24,10 +24,10 @@ inline bool run_shuffle(Warp& warp) {
 
 inline bool run_ballot(Warp& warp) {
   uint64_t votes = 0;
-  for (uint32_t lanes = warp.live; lanes != 0; lanes &= lanes - 1) {
+  for (uint64_t lanes = warp.live; lanes != 0; lanes &= lanes - 1) {
     votes |= operands_of<uint64_t>(warp, std::countr_zero(lanes)) << std::countr_zero(lanes);
   }
-  for (uint32_t lanes = warp.live; lanes != 0; lanes &= lanes - 1) {
+  for (uint64_t lanes = warp.live; lanes != 0; lanes &= lanes - 1) {
     operands_of<uint64_t>(warp, std::countr_zero(lanes)) = votes;
   }
   return true;
@@ -41,8 +41,6 @@ inline constexpr Collective lane_ballot{"a ballot", run_ballot};
 
 }  // namespace host
 
-using Lanes = arch::NvidiaLanes;
-
 inline int thread_index() { return host::self->index; }
 inline int lane_index() { return host::self->lane; }
 inline int block_index() { return host::self->block->index; }
@@ -55,6 +53,7 @@ inline void sync_block() {
   host::converge(host::block_barrier, &arrival);
 }
 
+#if !TEGULA_CDNA
 inline void sync_threads(int name, int threads) {
   host::NamedArrival arrival{name, threads, true};
   host::converge(host::named_barrier, &arrival, name);
@@ -64,6 +63,7 @@ inline void arrive_threads(int name, int threads) {
   host::NamedArrival arrival{name, threads, false};
   host::converge(host::named_barrier, &arrival, name);
 }
+#endif
 
 template <class T>
 T shuffle(T value, int lane) {

@@ -97,11 +97,6 @@ inline void start_store(void* target, std::vector<std::byte> data) {
   });
 }
 
-inline void check_bulk(const void* global, int bytes) {
-  if (bytes < 0 || bytes % 16 != 0) fault({"misaligned: a bulk copy moves a multiple of 16 bytes, found ", bytes});
-  check_global(global, bytes, 16, "a bulk copy");
-}
-
 [[gnu::noinline]] inline void finish_stores(int pending, bool land) {
   const uint32_t last = self->store_groups.all_but(pending);
   if (self->store_actor != 0) self->warp->known.raise(self->store_actor, last);
@@ -152,8 +147,6 @@ inline void prefetch_tensor_map(const TensorMap& /*map*/) {}
 }
 
 }  // namespace arch
-
-inline void prefetch_bytes(const void* source, int bytes) { host::check_bulk(source, bytes); }
 
 inline void commit_stores() { ++host::self->store_groups.committed; }
 

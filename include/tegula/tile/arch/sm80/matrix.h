@@ -2,7 +2,8 @@
 #pragma once
 
 #include "tegula/math/half.h"
-#include "tegula/tile/arch/types.h"
+#include "tegula/tile/arch/sm80/memory.h"
+#include "tegula/tile/arch/sm80/thread.h"
 
 namespace tegula::tile::arch {
 
@@ -22,10 +23,24 @@ TEGULA_DEVICE void load_matrices(uint32_t* words, Shared row) {
 #undef TEGULA_LDMATRIX
 }
 
-/// stmatrix, the reverse of `load_matrices`, for `Count` matrices: 2 or 4. It needs sm_90.
+/// movmatrix: transposes an 8x8 matrix of 16-bit elements, of which each lane holds a word.
+TEGULA_DEVICE uint32_t transpose_matrix(uint32_t word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
+/// stmatrix, the reverse of `load_matrices`, for `Count` matrices: 2 or 4. Before Hopper, plain stores do it.
 template <bool Transpose, int Count>
 TEGULA_DEVICE void store_matrices(Shared row, const uint32_t* words) {
   static_assert(Count == 2 || Count == 4, "stmatrix is wrapped for two or four matrices");
+#if __CUDA_ARCH__ < 900
+  TEGULA_UNROLL
+  for (int matrix = 0; matrix < Count; ++matrix) {
+    const Shared own{shuffle(row.address, 8 * matrix + lane_index() / 4)};
+    store_shared(own + lane_index() % 4 * 4, Transpose ? transpose_matrix(words[matrix]) : words[matrix]);
+  }
+  sync_warp();
+#else
 #define TEGULA_STMATRIX(modifier)                                                                                \
   if constexpr (Count == 4) {                                                                                    \
     asm volatile("stmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(row.address), \
@@ -42,12 +57,7 @@ TEGULA_DEVICE void store_matrices(Shared row, const uint32_t* words) {
     TEGULA_STMATRIX("")
   }
 #undef TEGULA_STMATRIX
-}
-
-/// movmatrix: transposes an 8x8 matrix of 16-bit elements, of which each lane holds a word.
-TEGULA_DEVICE uint32_t transpose_matrix(uint32_t word) {
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
-  return word;
+#endif
 }
 
 /// mma.sync m16n8k16: `sums[0..3]` += `a[0..3]` x `b0, b1`.

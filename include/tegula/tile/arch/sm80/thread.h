@@ -1,12 +1,10 @@
 // Thread indices, barriers among threads, and exchanges within a warp.
 #pragma once
 
-#include "tegula/tile/arch/nvidia_lanes.h"
+#include "tegula/tile/arch/lanes.h"
 #include "tegula/tile/arch/types.h"
 
 namespace tegula::tile {
-
-using Lanes = arch::NvidiaLanes;
 
 TEGULA_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 TEGULA_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % Lanes::warp_size); }

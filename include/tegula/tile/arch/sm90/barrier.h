@@ -1,4 +1,4 @@
-// Hopper's ways to wait: mbarriers, the proxy fence, and the order between grids.
+// Hopper's ways to wait: mbarriers and the proxy fence.
 #pragma once
 
 #include <cuda/ptx>
@@ -57,14 +57,5 @@ TEGULA_DEVICE bool elect_lane() {
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
   return elected != 0;
 }
-
-/// With `Launch::overlap_previous`: returns when the grid before this one has finished and its writes are visible.
-TEGULA_DEVICE void wait_for_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-
-/// Drops what this multiprocessor's L1 cache holds, so that later loads see what other multiprocessors have written.
-TEGULA_DEVICE void forget_cached_loads() { asm volatile("fence.acquire.gpu;" ::: "memory"); }
-
-/// Lets a next grid that overlaps this one take multiprocessors as they come free.
-TEGULA_DEVICE void allow_next_grid() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 }  // namespace tegula::tile

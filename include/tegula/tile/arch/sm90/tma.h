@@ -86,11 +86,6 @@ TEGULA_DEVICE void bulk_store(void* target, Shared source, int bytes, Reuse reus
 
 }  // namespace arch
 
-/// Brings bytes into L2. The address and the size are multiples of 16.
-TEGULA_DEVICE void prefetch_bytes(const void* source, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
-}
-
 /// Closes a group of this thread's TMA stores.
 TEGULA_DEVICE void commit_stores() { cuda::ptx::cp_async_bulk_commit_group(); }
 

@@ -37,4 +37,9 @@ inline bool in_kernel_object(const void* address, size_t bytes) {
   if (!emulator.memory.empty() && !in_kernel_object(address, bytes)) report_stray(address, bytes, what);
 }
 
+inline void check_bulk(const void* global, int bytes) {
+  if (bytes < 0 || bytes % 16 != 0) fault({"misaligned: a bulk copy moves a multiple of 16 bytes, found ", bytes});
+  check_global(global, bytes, 16, "a bulk copy");
+}
+
 }  // namespace tegula::tile::host

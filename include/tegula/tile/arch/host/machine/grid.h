@@ -37,7 +37,7 @@ inline void end_thread(Thread& thread) {
   Cluster& cluster = *block.cluster;
   if (!thread.products.empty()) fault({"it ends with a product that it has not committed"});
   thread.wait = {};
-  warp.live &= ~(1U << thread.lane);
+  warp.live &= ~thread.lane_bit();
   if (warp.live == 0) {
     count_gathered(warp);
     release(warp, block.named_barriers[0].gathered);
@@ -102,7 +102,7 @@ inline void start_block(Block& block) {
     thread.warp = &block.warps[index / warp_lanes];
     thread.block = &block;
     thread.fiber = take_fiber();
-    thread.warp->live |= 1U << thread.lane;
+    thread.warp->live |= thread.lane_bit();
   }
   for (Warp& warp : block.warps) wake(warp, warp.live);
 }
@@ -180,8 +180,8 @@ inline void run_clusters() {
 [[gnu::noinline]] inline void run_grid(const Grid& grid) {
   const Launch& shape = grid.shape;
   const auto refuse = [](std::initializer_list<Phrase> phrases) { throw DeviceError("launch: " + join(phrases)); };
-  if (shape.shared_bytes < 0 || shape.shared_bytes > Emulator::shared_bytes) {
-    refuse({"shared_bytes must be at most ", Emulator::shared_bytes, ", found ", shape.shared_bytes});
+  if (shape.shared_bytes < 0 || shape.shared_bytes > emulator.shared_bytes) {
+    refuse({"shared_bytes must be at most ", emulator.shared_bytes, ", found ", shape.shared_bytes});
   }
   if (shape.cluster < 1 || shape.cluster > 8 || shape.blocks % shape.cluster != 0) {
     refuse({"cluster must be 1 to 8 and divide the ", shape.blocks, " blocks, found ", shape.cluster});

@@ -9,13 +9,13 @@
 
 namespace tegula::tile::host {
 
-[[gnu::noinline]] inline void wake(Warp& warp, uint32_t lanes) {
+[[gnu::noinline]] inline void wake(Warp& warp, uint64_t lanes) {
   warp.ready |= lanes;
   if (!warp.queued) machine->ready.push_back(&warp);
   warp.queued = true;
 }
 
-inline void wake(Thread& thread) { wake(*thread.warp, 1U << thread.lane); }
+inline void wake(Thread& thread) { wake(*thread.warp, thread.lane_bit()); }
 
 inline void wake_all(std::vector<Thread*>& threads) {
   for (Thread* thread : threads) wake(*thread);
@@ -71,7 +71,7 @@ inline bool run_collective(Warp& warp) {
   if (warp.arrived != 0 && warp.collective != &collective) {
     fault({"divergence: it is at ", collective.name, " while other lanes of its warp are at ", warp.collective->name});
   }
-  const uint32_t own = 1U << self->lane;
+  const uint64_t own = self->lane_bit();
   self->operands = operands;
   warp.collective = &collective;
   warp.arrived |= own;
@@ -95,7 +95,9 @@ Operands& first_operands(Warp& warp) {
 }
 
 inline void require_all_lanes(const Warp& warp) {
-  if (warp.live != ~0U) fault({"divergence: ", warp.collective->name, " needs all 32 lanes, and some have ended"});
+  if (std::popcount(warp.live) < warp_lanes) {
+    fault({"divergence: ", warp.collective->name, " needs all ", warp_lanes, " lanes, and some have ended"});
+  }
 }
 
 }  // namespace tegula::tile::host

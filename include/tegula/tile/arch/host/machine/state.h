@@ -12,12 +12,12 @@
 #include "tegula/tile/arch/host/emulator.h"
 #include "tegula/tile/arch/host/machine/clock.h"
 #include "tegula/tile/arch/host/machine/fiber.h"
-#include "tegula/tile/arch/nvidia_lanes.h"
+#include "tegula/tile/arch/lanes.h"
 #include "tegula/tile/arch/types.h"
 
 namespace tegula::tile::host {
 
-constexpr int warp_lanes = arch::NvidiaLanes::warp_size;
+constexpr int warp_lanes = Lanes::warp_size;
 constexpr int group_lanes = 4 * warp_lanes;
 
 /// Shared addresses start here, as on a GPU, so that an address of 0 is out of bounds.
@@ -93,6 +93,8 @@ struct Thread {
   uint32_t cluster_arrivals = 0;
   int polls = 0;
   int failed_tests = 0;  ///< Of mbarriers, since it last passed one.
+
+  [[nodiscard]] uint64_t lane_bit() const { return uint64_t{1} << lane; }
 };
 
 /// An instruction that all lanes of a warp run together. The last to arrive calls `run`, which returns whether the
@@ -115,9 +117,9 @@ struct Warp {
   Thread* threads = nullptr;
 
   // Each has a bit for a lane.
-  uint32_t live = 0;
-  uint32_t ready = 0;
-  uint32_t arrived = 0;
+  uint64_t live = 0;
+  uint64_t ready = 0;
+  uint64_t arrived = 0;
 
   bool queued = false;
   const Collective* collective = nullptr;

@@ -1,10 +1,10 @@
-// Small matrix products, which prove the swizzles, descriptors and lane maps against plain arithmetic.
+// A warpgroup's products, which prove the swizzles, descriptors and lane maps against plain arithmetic.
 #include "harness.h"
 
 namespace tegula::tile {
 namespace {
 
-enum class Path : uint8_t { shared, registers, warp };
+enum class Path : uint8_t { shared, registers };
 
 // out = a x b for 64 x K by K x N. A flipped factor is stored transposed. TMA loads a, and copy_async loads b.
 template <class T, int N, int K, int Swizzle, bool FlipA, bool FlipB, Path How>
@@ -38,17 +38,10 @@ struct Product {
     Accumulator<64, N, warpgroup_warps> sums;
     Operand<T, 64, K, warpgroup_warps> held;
     load(held, flipped<FlipA>(left));
-    if constexpr (How == Path::warp) {
-      Operand<T, N, K> other;
-      load(other, flipped<!FlipB>(right));
-      fill(sums, 0);
-      mma(sums, held, other);
-    } else {
-      if constexpr (How == Path::shared) start_product(sums, flipped<FlipA>(left), flipped<FlipB>(right), false);
-      if constexpr (How == Path::registers) start_product(sums, held, flipped<FlipB>(right), false);
-      commit_products();
-      wait_products(sums);
-    }
+    if constexpr (How == Path::shared) start_product(sums, flipped<FlipA>(left), flipped<FlipB>(right), false);
+    if constexpr (How == Path::registers) start_product(sums, held, flipped<FlipB>(right), false);
+    commit_products();
+    wait_products(sums);
     for_each(sums, [&](int row, int column, float value) { out[row * N + column] = value; });
   }
 };
@@ -61,8 +54,7 @@ using Products = testing::Types<
     Product<bf16, 256, 64, 128, false, false, Path::registers>, Product<f16, 24, 128, 128, true, true, Path::registers>,
     Product<f16, 64, 64, 64, false, true, Path::shared>, Product<f16, 96, 64, 64, true, false, Path::shared>,
     Product<bf16, 8, 64, 32, false, true, Path::shared>, Product<bf16, 48, 64, 32, true, false, Path::shared>,
-    Product<bf16, 16, 64, 16, false, true, Path::shared>, Product<bf16, 24, 64, 16, true, false, Path::shared>,
-    Product<bf16, 32, 64, 64, false, false, Path::warp>, Product<f16, 32, 64, 128, true, true, Path::warp>>;
+    Product<bf16, 16, 64, 16, false, true, Path::shared>, Product<bf16, 24, 64, 16, true, false, Path::shared>>;
 TYPED_TEST_SUITE(ProductTest, Products);
 
 TYPED_TEST(ProductTest, EqualsPlainArithmetic) {

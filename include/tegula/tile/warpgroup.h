@@ -1,0 +1,89 @@
+// Hopper's asynchronous matrix products, by a warpgroup.
+#pragma once
+
+#include "tegula/tile/registers.h"
+#include "tegula/tile/shared.h"
+
+namespace tegula::tile {
+
+constexpr int warpgroup_warps = 4;
+constexpr int warpgroup_size = warpgroup_warps * warp_size;
+
+namespace detail {
+
+template <class Tile>
+TEGULA_DEVICE auto stored(Tile tile) {
+  if constexpr (is_transposed<Tile>) {
+    return tile.stored;
+  } else {
+    return tile;
+  }
+}
+
+// The descriptor of the slice at `outer` on the axis that is kept, and at `k` on the summed one.
+template <bool SummedAlongRow, class Tile>
+TEGULA_DEVICE MatrixDescriptor describe(Tile tile, int outer, int k) {
+  constexpr int eight_rows = 8 * Tile::swizzle_bytes;
+  // Without a swizzle, the two strides of a transposed operand change places.
+  constexpr bool exchanged = !SummedAlongRow && Tile::swizzle_bytes == 16;
+  const MatrixDescriptor corner(tile.base, exchanged ? eight_rows : Tile::panel_stride,
+                                exchanged ? Tile::panel_stride : eight_rows, Tile::swizzle_bytes);
+  return corner + (SummedAlongRow ? Tile::plain_offset(outer, k) : Tile::plain_offset(k, outer));
+}
+
+template <class Tile>
+TEGULA_DEVICE void pin(Tile& tile) {
+  TEGULA_UNROLL
+  for (auto& strip : tile.values) {
+    TEGULA_UNROLL
+    for (auto& value : strip) arch::pin(value);
+  }
+}
+
+}  // namespace detail
+
+/// Starts sums = a x b, or sums += a x b, in a warpgroup. `b` is a shared tile, plain or transposed; `a` is one too,
+/// or an operand in registers. Nothing that it uses may be touched until `wait_products` has covered it.
+template <int M, int N, class A, class B>
+TEGULA_DEVICE void start_product(Accumulator<M, N, warpgroup_warps>& sums, A&& a, B b, bool add = true) {
+  using Left = std::remove_cvref_t<A>;
+  using T = typename B::Element;
+  static_assert(std::same_as<T, typename Left::Element>, "the factors of a product must have one element type");
+  static_assert(Left::rows == M && Left::columns == B::rows && B::columns == N, "a product takes M x K by K x N");
+  static_assert(B::rows % 16 == 0, "the summed axis of a product must be a multiple of 16");
+  static_assert(N <= 256, "a warpgroup's product has at most 256 columns");
+  constexpr bool in_registers = requires { a.values; };
+
+  if constexpr (in_registers) {
+    static_assert(Left::strips * warpgroup_warps * Lanes::strip_rows == M,
+                  "an operand must be spread over the warpgroup");
+    detail::pin(a);
+  }
+  detail::pin(sums);
+  arch::wgmma_fence();
+  TEGULA_UNROLL
+  for (int k = 0; k < B::rows; k += 16) {
+    const MatrixDescriptor right = detail::describe<is_transposed<B>>(detail::stored(b), 0, k);
+    TEGULA_UNROLL
+    for (int strip = 0; strip < sums.strips; ++strip) {
+      if constexpr (in_registers) {
+        arch::wgmma<T, N, !is_transposed<B>>(sums.values[strip], &a.values[strip][k / 4], right, add || k > 0);
+      } else {
+        const MatrixDescriptor left = detail::describe<!is_transposed<Left>>(detail::stored(a), 64 * strip, k);
+        arch::wgmma<T, N, is_transposed<Left>, !is_transposed<B>>(sums.values[strip], left, right, add || k > 0);
+      }
+    }
+  }
+}
+
+/// Closes a group of products.
+TEGULA_DEVICE void commit_products() { arch::wgmma_commit(); }
+
+/// Waits until at most `Pending` groups are unfinished. Name the accumulators that are read next.
+template <int Pending = 0, class... Tiles>
+TEGULA_DEVICE void wait_products(Tiles&... finished) {
+  arch::wgmma_wait<Pending>();
+  (detail::pin(finished), ...);
+}
+
+}  // namespace tegula::tile
