@@ -1,9 +1,11 @@
 """The `tegula` command."""
 
 import argparse
+import importlib.util
 import itertools
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
@@ -36,6 +38,15 @@ def _parser() -> argparse.ArgumentParser:
     timing.add_argument("patterns", nargs="*", help="run the rows whose name contains one of these; * is a wildcard")
     timing.add_argument("--list", action="store_true", help="name the rows without running them")
     timing.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    timing.add_argument(
+        "--plot",
+        nargs="?",
+        const="bench.png",
+        type=_chart,
+        metavar="FILE",
+        help="also draw a chart (default: bench.png)",
+    )
+    timing.add_argument("--models", action="store_true", help="time patched transformers models, not operations")
     timing.add_argument("--kernel", help="force one of the kernels that `tegula info` lists")
     timing.add_argument("--no-peers", dest="peers", action="store_false", help="time only tegula")
     timing.set_defaults(command=_bench)
@@ -61,6 +72,13 @@ def _device(name: str) -> torch.device:
     raise argparse.ArgumentTypeError(f"must be one of {', '.join(map(str, usable))} here, found {name!r}")
 
 
+def _chart(name: str) -> Path:
+    path = Path(name)
+    if path.suffix not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"must be a .png, .svg or .pdf file in a folder that exists, found {name!r}")
+    return path
+
+
 def _info(_options: argparse.Namespace) -> int:
     build = build_info()
     print(f"tegula {build.version}")
@@ -83,7 +101,11 @@ def _info(_options: argparse.Namespace) -> int:
 
 
 def _bench(options: argparse.Namespace) -> int:
-    rows = bench.rows(options.device, *options.patterns)
+    for option, package in (("plot", "matplotlib"), ("models", "transformers")):
+        if getattr(options, option) and importlib.util.find_spec(package) is None:
+            print(f"tegula bench: --{option} needs {package}; run `pip install {package}`", file=sys.stderr)
+            return 2
+    rows = bench.rows(options.device, *options.patterns, models=options.models)
     if not rows:
         print(f"tegula bench: no row matches {options.patterns}; `tegula bench --list` names them", file=sys.stderr)
         return 2
@@ -96,4 +118,7 @@ def _bench(options: argparse.Namespace) -> int:
         print(bench.to_json(results, options.device))
     else:
         print(f"{device_name(options.device)}: {bench.limits(options.device)}\n\n{bench.table(results)}")
+    if options.plot:
+        bench.plot(results, options.plot, device_name(options.device))
+        print(f"wrote {options.plot}", file=sys.stderr)
     return 0 if all(result.us is not None for result in results) else 1

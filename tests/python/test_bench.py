@@ -70,6 +70,15 @@ def test_table_compares_with_the_fastest_peer():
     ]
 
 
+def test_table_shows_memory_and_throughput_where_rows_have_them():
+    results = [Result("op/a", 10, 5, {}, {}, mib={"tegula": 7.2}), Result("op/b", 10, 8, {}, {}, tokens=2)]
+    assert [" ".join(line.split()) for line in bench.table(results).splitlines()] == [
+        "row tegula us floor us of limit tegula MiB tegula tokens/s",
+        "op/a 10.0 5.0 50% 7 -",
+        "op/b 10.0 8.0 80% - 200000",
+    ]
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_rows_have_distinct_names_and_can_be_filtered(device):
     names = [row.name for row in bench.rows(device)]

@@ -60,6 +60,19 @@ def test_bench_prints_json_apart_from_its_progress(capsys):
     assert name in printed.err
 
 
+def test_bench_draws_us_the_peers_and_the_floor(tmp_path):
+    pytest.importorskip("matplotlib")
+    name, chart = _demo.JOBS["cpu"][0].row, tmp_path / "chart.svg"
+    assert main(["bench", name, "--device", "cpu", "--plot", str(chart)]) == 0
+    assert {name, "tegula", "PyTorch", "floor"} <= set(re.findall("<!-- (.*) -->", chart.read_text()))
+
+
+def test_bench_refuses_a_chart_that_it_cannot_write_before_it_runs(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "--plot", "mla"])
+    assert "must be a .png, .svg or .pdf file" in capsys.readouterr().err
+
+
 def test_bench_fails_on_an_unknown_kernel(capsys):
     assert main(["bench", _demo.JOBS["cpu"][0].row, "--device", "cpu", "--no-peers", "--kernel", "nope"]) == 1
     assert "found 'nope'" in capsys.readouterr().out

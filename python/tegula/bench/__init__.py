@@ -4,6 +4,7 @@
 """
 
 from tegula.bench._limits import Limits, limits
+from tegula.bench._plot import plot
 from tegula.bench._report import table, to_json
 from tegula.bench._row import Call, Row, Work, import_peer, rows
 from tegula.bench._run import Result, measure, run
@@ -18,6 +19,7 @@ __all__ = [
     "import_peer",
     "limits",
     "measure",
+    "plot",
     "rows",
     "run",
     "table",

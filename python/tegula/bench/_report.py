@@ -29,12 +29,18 @@ def table(results: Sequence[Result]) -> str:
         peer_times = (_time(result.peers_us.get(title)) for title in peers)
         lines.append([result.name, _time(result.us), _time(result.floor_us), share, *peer_times, speed_up])
 
+    lines = lines if peers else [line[:-1] for line in lines]
+    for title in dict.fromkeys(title for result in results for title in result.mib):
+        _add_column(lines, f"{title} MiB", [result.mib.get(title) for result in results])
+    if any(result.tokens for result in results):
+        _add_column(lines, "tegula tokens/s", [1e6 * r.tokens / r.us if r.tokens and r.us else None for r in results])
+
     notes = [
         f"{operation}: {statistics.geometric_mean(ratios):.2f}x the fastest peer (geometric mean of {len(ratios)})"
         for operation, ratios in speed_ups.items()
     ]
     notes += [f"{r.name}: {title} failed with {error}" for r in results for title, error in r.errors.items()]
-    return "\n".join([columns(lines if peers else [line[:-1] for line in lines]), *notes])
+    return "\n".join([columns(lines), *notes])
 
 
 def to_json(results: Sequence[Result], device: torch.device | str) -> str:
@@ -47,6 +53,11 @@ def to_json(results: Sequence[Result], device: torch.device | str) -> str:
         "rows": [asdict(result) for result in results],
     }
     return json.dumps(record, indent=2)
+
+
+def _add_column(lines: list[list[str]], title: str, values: Sequence[float | None]) -> None:
+    for line, cell in zip(lines, [title, *("-" if x is None else f"{x:.0f}" for x in values)], strict=True):
+        line.append(cell)
 
 
 def _time(us: float | None) -> str:

@@ -42,6 +42,10 @@ class Row:
     """The same for each peer, by the title of its column."""
     h100_peer_us: float | None = None
     """The fastest peer's recorded time on an H100, shown on that device only."""
+    h100_peer_mib: float | None = None
+    """Likewise its peak memory. With this, the row shows tegula's."""
+    tokens: int | None = None
+    """For a whole model, the tokens of a call. It is then timed as a user runs it: eagerly, on the wall clock."""
 
 
 def import_peer(name: str) -> ModuleType | None:
@@ -53,14 +57,17 @@ def import_peer(name: str) -> ModuleType | None:
     return None if compat.is_stand_in(module) else module
 
 
-def rows(device: torch.device | str, *patterns: str) -> list[Row]:
+def rows(device: torch.device | str, *patterns: str, models: bool = False) -> list[Row]:
     """List the rows for a device, named `operation/row`; with `patterns`, those whose name contains one of them.
 
-    Patterns may hold the shell's wildcards.
+    Patterns may hold the shell's wildcards. With `models`, the rows are whole models, which need transformers.
     """
-    found = [
-        replace(row, name=f"{module.name}/{row.name}")
-        for module in pkgutil.iter_modules(operations.__path__)
-        for row in importlib.import_module(f"{operations.__name__}.{module.name}").rows(torch.device(device))
-    ]
+    if models:
+        found = list(importlib.import_module("tegula.bench._models").rows(torch.device(device)))
+    else:
+        found = [
+            replace(row, name=f"{module.name}/{row.name}")
+            for module in pkgutil.iter_modules(operations.__path__)
+            for row in importlib.import_module(f"{operations.__name__}.{module.name}").rows(torch.device(device))
+        ]
     return [row for row in found if any(fnmatchcase(row.name, f"*{pattern}*") for pattern in patterns or [""])]

@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ import torch
 from tegula._info import device_name
 from tegula.bench._limits import limits
 from tegula.bench._row import Call, Row
-from tegula.bench._timing import input_sets, time_calls
+from tegula.bench._timing import input_sets, peak_mib, time_calls, time_eagerly
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,9 @@ class Result:
     peers_us: dict[str, float]
     errors: dict[str, str]
     """Why a column has no time, by its title."""
+    mib: dict[str, float] = field(default_factory=dict)
+    """Peak GPU memory, by title, for the rows that show it."""
+    tokens: int | None = None
 
 
 def measure(row: Row, device: torch.device | str, *, kernel: str | None = None, peers: bool = True) -> Result:
@@ -35,17 +38,26 @@ def measure(row: Row, device: torch.device | str, *, kernel: str | None = None, 
 
     times: dict[str, float] = {}
     errors: dict[str, str] = {}
+    mib: dict[str, float] = {}
     sets: list[Any] = []
+    count = 1 if row.tokens else input_sets(device, row.work.read + row.work.written)
     for title, prepare in {"tegula": ours, **(row.peers if peers else {})}.items():
         try:
-            sets = sets or [row.inputs() for _ in range(input_sets(device, row.work.read + row.work.written))]
-            times[title] = time_calls([prepare(inputs) for inputs in sets], device)
+            sets = sets or [row.inputs() for _ in range(count)]
+            if row.tokens:
+                times[title] = time_eagerly(prepare(sets[0]), device)
+            else:
+                times[title] = time_calls([prepare(inputs) for inputs in sets], device)
+            if row.h100_peer_mib is not None and device.type == "cuda":
+                mib[title] = peak_mib(prepare(sets[0]), device)
         except Exception as error:  # Peers raise all kinds, and one bad cell must not cost the whole table.
             first_line = str(error).partition("\n")[0]
             errors[title] = f"{type(error).__name__}: {first_line}"
     if row.h100_peer_us is not None and "H100" in device_name(device):
         times["recorded peer"] = row.h100_peer_us
-    return Result(row.name, times.pop("tegula", None), floor_us, times, errors)
+        if row.h100_peer_mib is not None:
+            mib["recorded peer"] = row.h100_peer_mib
+    return Result(row.name, times.pop("tegula", None), floor_us, times, errors, mib, row.tokens)
 
 
 def run(

@@ -25,6 +25,25 @@ def time_calls(calls: Sequence[Callable[[], object]], device: torch.device | str
     return statistics.median(passes) / len(calls)
 
 
+def time_eagerly(call: Callable[[], object], device: torch.device) -> float:
+    """Return the median microseconds of a call and the wait for its results, the host's time included."""
+
+    def finished() -> None:
+        call()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+
+    return statistics.median(_time_host([finished]))
+
+
+def peak_mib(call: Callable[[], object], device: torch.device) -> float:
+    """The most GPU memory that a call holds beyond its inputs."""
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    call()
+    return (torch.cuda.max_memory_allocated(device) - before) / 2**20
+
+
 def _time_host(calls: Sequence[Callable[[], object]]) -> list[float]:
     calls[0]()
     marks = [time.perf_counter()]
