@@ -30,4 +30,6 @@ struct BackwardProblem : Problem {
   }
 };
 
+extern const Kernel<BackwardProblem> backward_gpu;
+
 }  // namespace tegula::ssd

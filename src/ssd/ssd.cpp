@@ -21,7 +21,11 @@ const Operation<Problem> scan_kernels("ssd_scan",
                                       },
                                       cpu::kernels<Problem>());
 
-const Operation<BackwardProblem> backward_kernels("ssd_scan_backward", {});
+const Operation<BackwardProblem> backward_kernels("ssd_scan_backward", {
+#if TEGULA_WITH_GPU
+                                                                           &backward_gpu,
+#endif
+                                                                       });
 
 class ScanChecks {
  public:

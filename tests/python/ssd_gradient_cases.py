@@ -13,9 +13,12 @@ SUMS = ("A", "D", "dt_bias")
 
 
 def tolerance(case, name):
-    """Sums over a head's tokens cancel, so they get more room. A gradient's own type may be coarser than x's."""
+    """A gradient's own type may be coarser than x's.
+
+    A sum over a head's tokens has an error in proportion to its typical size. With few heads, all may be near 0.
+    """
     if 2 in (case["x"].element_size(), case[name].element_size()):
-        return 1e-2 if name in SUMS else 5e-3
+        return 5e-3 if name not in SUMS else 1e-2 if len(case["A"]) >= 4 else 5e-2
     return 1e-4
 
 
@@ -75,8 +78,7 @@ def results(backend, case, layout="dense"):
         except ValueError as error:
             if "does not support this call" not in str(error):
                 raise
-    if not found:
-        __import__("pytest").skip("no kernel takes this case")
+    assert found, "no kernel takes this case"
     return found
 
 

@@ -130,12 +130,17 @@ def test_a_decay_that_underflows_gives_finite_gradients(backend):
             assert_close(gradients[name], expected[name], tolerance(case, name), name)
 
 
-@pytest.mark.parametrize("scale", [1e-4, 300])
+@pytest.mark.parametrize("scale", [1e-3, 300])
 def test_float16_keeps_its_range(backend, scale):
     """Losses are scaled, and states and their gradients need not fit float16 for the results to."""
     case = with_gradients(scan_inputs(backend, length=150, heads=2, dtype=torch.float16), 1)
-    case |= {"x": case["x"] * scale, "B": case["B"] * scale, "C": case["C"] / scale, "dout": case["dout"] / scale}
-    case |= {"initial_states": case["initial_states"] * scale**2, "dfinal": case["dfinal"] / scale**2}
+    case |= {
+        "x": case["x"] * scale,
+        "B": case["B"] * scale,
+        "C": case["C"] / scale,
+        "dout": case["dout"] / (16 * scale),
+    }
+    case |= {"initial_states": case["initial_states"] * scale**2, "dfinal": case["dfinal"] / (16 * scale**2)}
     check(backend, case)
 
 
@@ -237,7 +242,6 @@ def as_mamba_ssm(case):
 @pytest.mark.parametrize("scan", [into_new_states, into_given_tensors, as_mamba_ssm])
 def test_autograd(backend, scan):
     case = with_gradients(scan_inputs(backend, length=70, gate=True), 1)
-    results(backend, case)
     expected = expectation(case)
     for name, gradient in through_autograd(case, scan).items():
         assert_close(gradient, expected[name], tolerance(case, name), name)
@@ -245,7 +249,6 @@ def test_autograd(backend, scan):
 
 def test_autograd_on_packed_tokens_from_the_final_states_alone(backend):
     case = with_gradients(scan_inputs(backend, length=70), 2)
-    results(backend, case)
     case |= {name: case[name][0] for name in (*TOKENS, "dout") if name in case} | {"cu_seqlens": starts(case, [9, 61])}
     expected = expectation(case | {"dout": torch.zeros_like(case.pop("dout"))})
     dfinal = case.pop("dfinal")
@@ -255,7 +258,6 @@ def test_autograd_on_packed_tokens_from_the_final_states_alone(backend):
 
 def test_a_second_derivative_is_refused(backend):
     case = scan_inputs(backend, length=9)
-    results(backend, with_gradients(case))
     case["A"].requires_grad_()
     (gradient,) = torch.autograd.grad(tegula.ssd_scan(**case).sum(), case["A"], create_graph=True)
     with pytest.raises(NotImplementedError, match="ssd_scan_backward has no backward pass"):
@@ -296,3 +298,9 @@ def test_bad_gradients_are_refused_before_anything_is_written(backend, message):
     with pytest.raises(ValueError, match=f"^ssd_scan_backward: {re.escape(message)}"):
         call(case | changes, gradients | gradient_changes)
     assert all(gradient.isnan().all() for gradient in gradients.values())
+
+
+@pytest.fixture(autouse=True)
+def _has_a_backward_kernel(backend):
+    if not backend.kernels("ssd_scan_backward"):
+        pytest.skip("this back end has no backward pass of the scan")

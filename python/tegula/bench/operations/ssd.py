@@ -50,16 +50,17 @@ GPU_SCANS = [
     ("falcon-h1-3b", Shape(2, 8192, 32, 128, 256), 874.9),
     ("zamba2-2.7b", Shape(4, 4096, 80, state=64), 544.5),
 ]
+# With its peak memory too, in MiB.
 GPU_TRAINING = [
-    ("mamba2-2.7b", Shape(8, 4096, 80), 6796.5),
-    ("mamba2-2.7b", Shape(1, 2048, 80), 567.5),
-    ("mamba2-2.7b", Shape(1, 32768, 80), 6784.0),
-    ("nemotron-h-8b", Shape(4, 8192, 128, groups=8), 11852.4),
-    ("nemotron3-nano", Shape(1, 8192, 64, groups=8), 1744.7),
-    ("granite-small-tp8", Shape(1, 65536, 16), 3745.1),
-    ("nemotron-nano-v2", Shape(1, 8192, 128, 80, groups=8), 3944.5),
-    ("falcon-h1-3b", Shape(2, 8192, 32, 128, 256), 3867.5),
-    ("zamba2-2.7b", Shape(4, 4096, 80, state=64), 2582.2),
+    ("mamba2-2.7b", Shape(8, 4096, 80), 6796.5, 1413),
+    ("mamba2-2.7b", Shape(1, 2048, 80), 567.5, 150),
+    ("mamba2-2.7b", Shape(1, 32768, 80), 6784.0, 1378),
+    ("nemotron-h-8b", Shape(4, 8192, 128, groups=8), 11852.4, 2832),
+    ("nemotron3-nano", Shape(1, 8192, 64, groups=8), 1744.7, 498),
+    ("granite-small-tp8", Shape(1, 65536, 16), 3745.1, 701),
+    ("nemotron-nano-v2", Shape(1, 8192, 128, 80, groups=8), 3944.5, 1216),
+    ("falcon-h1-3b", Shape(2, 8192, 32, 128, 256), 3867.5, 1720),
+    ("zamba2-2.7b", Shape(4, 4096, 80, state=64), 2582.2, 540),
 ]
 GPU_STEPS = [
     (torch.float32, Shape(1, 1, 128, groups=8), 5.3),
@@ -132,7 +133,9 @@ def _scan_row(device: torch.device, model: str, shape: Shape, peer_us: float | N
     )
 
 
-def _training_row(device: torch.device, model: str, shape: Shape, peer_us: float | None = None) -> Row:
+def _training_row(
+    device: torch.device, model: str, shape: Shape, peer_us: float | None = None, peer_mib: float | None = None
+) -> Row:
     def inputs() -> tuple[Inputs, Tensor]:
         made = _inputs(device, shape)
         return made, torch.randn_like(made["x"])
@@ -156,7 +159,7 @@ def _training_row(device: torch.device, model: str, shape: Shape, peer_us: float
     read, written = shape.token_bytes()
     work = Work(2 * read + written, written + read, 3 * _scan_work(shape, shape.batch).flops)
     name = f"train {model} {shape.batch}x{shape.length}"
-    return Row(name, work, inputs, training(ours), peers, h100_peer_us=peer_us)
+    return Row(name, work, inputs, training(ours), peers, h100_peer_us=peer_us, h100_peer_mib=peer_mib)
 
 
 def _packed_row(device: torch.device, shape: Shape) -> Row:

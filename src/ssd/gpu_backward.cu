@@ -1,0 +1,230 @@
+// The general GPU backward pass: any sizes, types and strides, in 64 KB of shared memory.
+//
+// Two scans leave each chunk's first state, and the gradient of its last, in the workspace. After that every chunk is
+// independent. Blocks that need the same tiles run side by side, so that L2 serves all but the first of them.
+//
+// Factors of products are one bfloat16 term for bfloat16 inputs, and otherwise two: that is 16 bits, with float32's
+// range, which states need.
+#include <algorithm>
+
+#include "ssd/gpu_backward/finish.h"
+#include "ssd/gpu_backward/groups.h"
+#include "ssd/gpu_backward/heads.h"
+#include "ssd/gpu_backward/prepare.h"
+#include "ssd/gpu_backward/states.h"
+
+namespace tegula::ssd {
+namespace general_backward {
+namespace {
+
+// For each unit and chunk, one block for the heads' gradients, and one for each piece of the group's.
+template <int Count>
+struct ChunkGradients {
+  static constexpr int threads = block_threads;
+  static constexpr int blocks_per_multiprocessor = Count == 1 ? 3 : 2;
+  static constexpr int stages = Count == 1 ? 3 : 1;
+  static constexpr int scratch_bytes = HeadGradients<Count>::scratch_bytes;
+  static constexpr int shared_bytes = scratch_bytes + stages * Ring<Count>::stage_bytes;
+
+  Work w;
+  TokenGradient dx;
+  int units;
+
+  [[nodiscard]] int64_t blocks() const { return int64_t{units} * w.chunks * (w.pieces + 1); }
+
+  TEGULA_DEVICE void operator()() const {
+    const int role = tile::block_index() % (w.pieces + 1);
+    const int chunk_unit = tile::block_index() / (w.pieces + 1);
+    const Unit unit = w.unit(w.first_unit + chunk_unit % units);
+    Ring<Count> ring(scratch_bytes, stages);
+    w.for_each_segment(unit.row, chunk_unit / units, [&](const Segment& segment) {
+      if (role == 0) {
+        HeadGradients<Count>(w, dx, unit, segment).run(ring);
+      } else {
+        GroupGradients<Count>(w, unit, segment, role - 1).run(ring);
+      }
+    });
+  }
+};
+
+// The sizes of the work, and the parts of the workspace. Without a workspace, it only counts their bytes.
+class Pass {
+ public:
+  Pass(const BackwardProblem& p, const DeviceInfo& device, std::byte* workspace = nullptr)
+      : p_(p), device_(device), workspace_(workspace), terms_(p.x.dtype == DType::bf16 ? 1 : 2), w_{.p = p} {
+    cut_problem();
+    cut_rounds();
+    lay_out();
+  }
+
+  [[nodiscard]] size_t bytes() const { return p_.z ? std::max(used_, forward_bytes()) : used_; }
+
+  void run(const Resources& resources) {
+    stream_ = resources.stream;
+    if (p_.z) scan_gpu.run(ungated(), resources);
+    split(p_.x, w_.x, p_.heads);
+    split(p_.out, w_.dy, p_.heads, p_.z, p_.dz);
+    split(p_.B, w_.B, p_.groups);
+    split(p_.C, w_.C, p_.groups);
+    launch(ReadSteps{w_}, HeadChunk::blocks(w_));
+    terms_ == 1 ? multiply<1>() : multiply<2>();
+    launch(FinishSteps{w_, rates_, skips_}, HeadChunk::blocks(w_));
+    if (p_.D_by_channel) {
+      const SkipsByChannel kernel{p_, skips_};
+      launch(kernel, int64_t{skips_.parts} * kernel.columns());
+    }
+    rates_.add_up_on_gpu(stream_);
+    if (p_.D) skips_.add_up_on_gpu(stream_);
+  }
+
+ private:
+  // Larger units leave fewer sums, but their blocks drift apart in L2, and must still fill the device a few times.
+  void cut_problem() {
+    constexpr int most_slabs = 20;
+    constexpr int blocks_a_multiprocessor = 6;
+    w_.chunks = std::max(1, ceil_div(p_.length, side));
+    w_.slabs = ceil_div(p_.head_dim, side);
+    w_.pieces = ceil_div(p_.state, side);
+    w_.piece_width = smaller(side, round_up(p_.state, 8));
+    const int64_t lone_blocks = int64_t{p_.batch} * p_.heads * w_.chunks * (w_.pieces + 1);
+    const int64_t filling = lone_blocks / (int64_t{blocks_a_multiprocessor} * device_.multiprocessors);
+    const auto wanted = static_cast<int>(std::clamp<int64_t>(filling, 1, std::max(1, most_slabs / w_.slabs)));
+    const int group_heads = p_.heads / p_.groups;
+    w_.unit_heads = ceil_div(group_heads, ceil_div(group_heads, wanted));
+    w_.group_units = ceil_div(group_heads, w_.unit_heads);
+    units_ = p_.batch * p_.groups * w_.group_units;
+  }
+
+  // All states together are many times the size of x. So units take turns in the workspace, as long as the scans of one
+  // round fill the device.
+  void cut_rounds() {
+    const auto filling = ceil_div<int64_t>(int64_t{2} * device_.multiprocessors, PassStates<1>::blocks(w_, 1));
+    const auto rounds = static_cast<int>(std::clamp<int64_t>(units_ / filling, 1, int64_t{2} * w_.pieces));
+    round_units_ = ceil_div(units_, rounds);
+    w_.direction_stride = int64_t{round_units_} * w_.unit_heads * w_.chunks * w_.pieces * p_.head_dim * w_.piece_width;
+  }
+
+  void lay_out() {
+    const int64_t row_chunks = int64_t{p_.batch} * w_.chunks;
+    w_.states = take<bf16>(int64_t{2} * terms_ * w_.direction_stride);
+    w_.segments = take<Segment>(row_chunks * side);
+    w_.token_lines = take<float>(row_chunks * p_.heads * TokenLine::count * side);
+    w_.sum_lines = take<float>(row_chunks * p_.heads * w_.slabs * (SumLine::after + w_.pieces) * side);
+    w_.unit_sums = take<float>(int64_t{units_} * w_.chunks * w_.squares() * side * side);
+    w_.x = planes(p_.x, p_.heads, p_.head_dim);
+    w_.dy = planes(p_.out, p_.heads, p_.head_dim, static_cast<bool>(p_.z));
+    w_.B = planes(p_.B, p_.groups, p_.state);
+    w_.C = planes(p_.C, p_.groups, p_.state);
+
+    View<2> dA;
+    dA.data = p_.dA.data;
+    dA.strides[0] = p_.dA.strides[0];
+    dA.dtype = p_.dA.dtype;
+    const auto parts = static_cast<int>(row_chunks);
+    rates_ = {nullptr, parts, 1, p_.heads, dA, p_.ddt_bias};
+    skips_ = {nullptr, parts, 1, p_.heads, p_.dD, {}};
+    if (p_.D_by_channel)
+      skips_ = {nullptr, std::min(w_.chunks * 8, 2 * device_.multiprocessors), p_.head_dim, p_.heads, p_.dD, {}};
+    for (PartialSums* sums : {&rates_, &skips_}) sums->data = take<float>(sums->bytes() / sizeof(float));
+  }
+
+  template <class T>
+  T* take(int64_t count) {
+    std::byte* first = workspace_ == nullptr ? nullptr : workspace_ + used_;
+    used_ += round_up<size_t>(count * sizeof(T), 256);
+    return reinterpret_cast<T*>(first);
+  }
+
+  // The tensor itself, if it will do.
+  Planes planes(const View<4>& view, int thirds, int columns, bool is_gated = false) {
+    if (terms_ == 1 && !is_gated && gpu::fits(view, 0) && view.strides[1] >= 0) {
+      return {view.at<bf16>(), {view.strides[0], view.strides[1], view.strides[2]}, 0, columns};
+    }
+    const int64_t width = round_up(columns, 8);
+    const int64_t row = p_.length * (thirds * width);
+    return {take<bf16>(terms_ * (p_.batch * row)), {row, thirds * width, width}, p_.batch * row, columns};
+  }
+
+  // The gate's gradient needs the output before the gate. That is worked out again, into dz, and is done with the
+  // workspace before anything else needs it.
+  [[nodiscard]] Problem ungated() const {
+    Problem forward = p_;  // NOLINT(cppcoreguidelines-slicing)
+    forward.out = p_.dz;
+    forward.z = {};
+    forward.final = {};
+    return forward;
+  }
+
+  [[nodiscard]] size_t forward_bytes() const { return scan_gpu.workspace(ungated(), device_); }
+
+  void launch(const auto& kernel, int64_t blocks, int shared_bytes = 0) const {
+    tile::launch(kernel, {.blocks = blocks, .shared_bytes = shared_bytes, .stream = stream_});
+  }
+
+  void split(const View<4>& source, const Planes& target, int thirds, const View<4>& z = {},
+             const View<4>& dz = {}) const {
+    if (target.term_stride == 0) return;
+    const bool wide =
+        gpu::fits(source, target.columns) && gpu::fits(z, target.columns) && gpu::fits(dz, target.columns);
+    gpu::with_channels(source.dtype, wide, [&]<class Channels>() {
+      const Split<Channels> kernel{source, z, dz, target, terms_, p_.batch, p_.length, thirds};
+      launch(kernel, ceil_div<int64_t>(kernel.items(), kernel.threads));
+    });
+  }
+
+  static TokenGradient gradient(const View<4>& view, int columns) {
+    return {view, columns, view.dtype != DType::f32 && gpu::fits(view, 0)};
+  }
+
+  template <int Count>
+  void multiply() {
+    for (w_.first_unit = 0; w_.first_unit < units_; w_.first_unit += round_units_) {
+      const int units = std::min(round_units_, units_ - w_.first_unit);
+      const int64_t scans = PassStates<Count>::blocks(w_, units);
+      const PassStates<Count> states{w_, scan_stages<Count>(scans)};
+      launch(states, scans, states.shared_bytes());
+      const ChunkGradients<Count> gradients{w_, gradient(p_.dx, p_.head_dim), units};
+      launch(gradients, gradients.blocks(), gradients.shared_bytes);
+    }
+    const FinishGroups<Count> finish{w_, gradient(p_.dB, p_.state), gradient(p_.dC, p_.state)};
+    launch(finish, finish.blocks(w_), finish.shared_bytes);
+  }
+
+  // The fewer blocks share a multiprocessor, the further ahead each must fetch.
+  template <int Count>
+  [[nodiscard]] int scan_stages(int64_t blocks) const {
+    const auto sharing = static_cast<int>(std::min<int64_t>(ceil_div<int64_t>(blocks, device_.multiprocessors),
+                                                            PassStates<Count>::blocks_per_multiprocessor));
+    const int stages =
+        (device_.shared_bytes / sharing - PassStates<Count>::staging_bytes - 1024) / Ring<Count>::stage_bytes;
+    return std::clamp(stages, ChunkGradients<Count>::stages, Ring<Count>::most_stages);
+  }
+
+  const BackwardProblem& p_;
+  DeviceInfo device_;
+  std::byte* workspace_;
+  size_t used_ = 0;
+  void* stream_ = nullptr;
+  int terms_;
+  Work w_;
+  int units_ = 0;
+  int round_units_ = 0;
+  PartialSums rates_{};
+  PartialSums skips_{};
+};
+
+size_t workspace(const BackwardProblem& problem, const DeviceInfo& device) { return Pass(problem, device).bytes(); }
+
+void run(const BackwardProblem& problem, const Resources& resources) {
+  Pass(problem, resources.device, resources.workspace).run(resources);
+}
+
+}  // namespace
+}  // namespace general_backward
+
+const Kernel<BackwardProblem> backward_gpu{.name = "general",
+                                           .device = DeviceKind::gpu,
+                                           .workspace = general_backward::workspace,
+                                           .run = general_backward::run};
+
+}  // namespace tegula::ssd

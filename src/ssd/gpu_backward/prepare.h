@@ -1,0 +1,183 @@
+// What comes before the products: inputs in a form that copies can fetch, segments, and each token's decay.
+#pragma once
+
+#include "runtime/channels.h"
+#include "ssd/gpu_backward/work.h"
+#include "ssd/split.h"
+#include "ssd/warp_search.h"
+
+namespace tegula::ssd::general_backward {
+
+/// Writes a tensor as planes. With a gate, the tensor is the output's gradient, and `dz` holds the ungated output,
+/// which becomes the gate's gradient. A thread takes some channels of a few tokens.
+template <class Channels>
+struct Split {
+  static constexpr int threads = 256;
+  static constexpr int depth = 4;
+  using Values = Channels::Values;
+
+  View<4> source;
+  View<4> z;
+  View<4> dz;
+  Planes target;
+  int terms;
+  int batch;
+  int length;
+  int thirds;
+
+  [[nodiscard]] TEGULA_HOST_DEVICE int columns() const { return target.columns / Channels::width; }
+  [[nodiscard]] TEGULA_HOST_DEVICE int64_t items() const {
+    return int64_t{batch} * ceil_div(length, depth) * thirds * columns();
+  }
+
+  TEGULA_DEVICE void operator()() const {
+    const int64_t item = int64_t{tile::block_index()} * threads + tile::thread_index();
+    if (item >= items()) return;
+    const int64_t line = item / (int64_t{thirds} * columns());
+    const auto place = static_cast<int>(item - line * thirds * columns());
+    const auto row = static_cast<int>(line / ceil_div(length, depth));
+    const auto first = static_cast<int>(line - int64_t{row} * ceil_div(length, depth)) * depth;
+    const int third = place / columns();
+    const Channels at{place % columns() * Channels::width};
+
+    typename Channels::Raw raw[depth][3] = {};
+    TEGULA_UNROLL
+    for (int i = 0; i < depth; ++i) {
+      if (first + i >= length) break;
+      raw[i][0] = at.fetch(source, row, first + i, third);
+      if (z) {
+        raw[i][1] = at.fetch(z, row, first + i, third);
+        raw[i][2] = at.fetch(dz, row, first + i, third);
+      }
+    }
+    TEGULA_UNROLL
+    for (int i = 0; i < depth; ++i) {
+      if (first + i >= length) break;
+      Values values = Channels::widen(raw[i][0]);
+      if (z) {
+        const Values sigmoid = Channels::sigmoid(Channels::widen(raw[i][1]));
+        const Values gate = Channels::widen(raw[i][1]) * sigmoid;
+        at.store(dz, values * Channels::widen(raw[i][2]) * (sigmoid + (gate - gate * sigmoid)), row, first + i, third);
+        values = values * gate;
+      }
+      write(target.data + row * target.strides[0] + (first + i) * target.strides[1] + third * target.strides[2] +
+                at.first,
+            values);
+    }
+  }
+
+ private:
+  TEGULA_DEVICE void write(bf16* address, Values rest) const {
+    using Term = tile::Vector<bf16, Channels::width>;
+    TEGULA_NO_UNROLL
+    for (int term = 0; term < terms; ++term, address += target.term_stride) {
+      Term rounded;
+      TEGULA_UNROLL
+      for (int i = 0; i < Channels::width; ++i) {
+        rounded[i] = from_float<bf16>(rest[i]);
+        rest.values[i] -= to_float(rounded[i]);
+      }
+      tile::store_global(reinterpret_cast<Term*>(address), rounded);
+    }
+  }
+};
+
+/// The chunk of a head that a warp takes. Neighbouring warps take neighbouring heads, whose dt lie together.
+struct HeadChunk {
+  static constexpr int block_warps = 8;
+  static constexpr int threads = block_warps * tile::warp_size;
+  static constexpr int turns = side / tile::warp_size;
+
+  int row;
+  int chunk;
+  int head;
+
+  static int64_t blocks(const Work& w) { return int64_t{w.p.batch} * w.chunks * ceil_div(w.p.heads, block_warps); }
+
+  /// The head may lie past the last.
+  TEGULA_DEVICE static HeadChunk of_this_warp(const Work& w) {
+    const int head_blocks = ceil_div(w.p.heads, block_warps);
+    const int row_chunk = tile::block_index() / head_blocks;
+    return {row_chunk / w.chunks, row_chunk % w.chunks,
+            tile::block_index() % head_blocks * block_warps + tile::warp_index()};
+  }
+
+  /// This lane's token of a segment.
+  TEGULA_DEVICE static int token(int turn) { return turn * tile::warp_size + tile::lane_index(); }
+
+  [[nodiscard]] TEGULA_DEVICE float biased_dt(const Problem& p, int token) const {
+    return p.dt.load(row, token, head) + (p.dt_bias ? p.dt_bias.load(head) : 0.0F);
+  }
+};
+
+/// Lists the segments, and writes the token lines.
+struct ReadSteps {
+  static constexpr int threads = HeadChunk::threads;
+
+  Work w;
+
+  TEGULA_DEVICE void operator()() const {
+    const HeadChunk own = HeadChunk::of_this_warp(w);
+    if (own.head >= w.p.heads) return;
+    Runs<WarpSearch> runs(w.p, own.row, own.chunk * side, smaller(w.p.length, (own.chunk + 1) * side));
+    while (!runs.done()) {
+      const Run run = runs.next();
+      if (run.begin == run.end) {
+        if (w.p.dinitial && run.initial_slot != no_slot) pass_on(own.head, run);
+        continue;
+      }
+      const Segment segment{run.begin,        static_cast<int16_t>(run.end - run.begin),
+                            run.opens,        !run.outlasts,
+                            run.initial_slot, run.final_slot};
+      if (own.head == 0 && tile::lane_index() == 0) {
+        tile::store_global(w.segment_at(own.row, run.begin), segment);
+        tile::store_global(w.segment_at(own.row, run.end - 1), segment);
+      }
+      write_lines(own, segment);
+    }
+  }
+
+ private:
+  // An empty sequence's final state is its initial one.
+  TEGULA_DEVICE void pass_on(int head, const Run& run) const {
+    TEGULA_NO_UNROLL
+    for (int channel = 0; channel < w.p.head_dim; ++channel) {
+      TEGULA_NO_UNROLL
+      for (int n = tile::lane_index(); n < w.p.state; n += tile::warp_size) {
+        const float value = run.final_slot == no_slot ? 0.0F : w.p.final.states.load(run.final_slot, head, channel, n);
+        w.p.dinitial.store(value, run.initial_slot, head, channel, n);
+      }
+    }
+  }
+
+  TEGULA_DEVICE void write_lines(const HeadChunk& own, const Segment& segment) const {
+    const float a = w.p.A.load(own.head);
+    float steps[HeadChunk::turns];
+    double sums[HeadChunk::turns];
+    TEGULA_UNROLL
+    for (int turn = 0; turn < HeadChunk::turns; ++turn) {
+      steps[turn] =
+          w.p.step_rule(own.biased_dt(w.p, segment.begin + smaller(HeadChunk::token(turn), segment.count - 1)));
+    }
+    double total = 0;
+    TEGULA_UNROLL
+    for (int turn = 0; turn < HeadChunk::turns; ++turn) {
+      const float exponent = HeadChunk::token(turn) < segment.count ? log2_decay(steps[turn], a) : 0.0F;
+      sums[turn] = total + tile::prefix_sum<double>(exponent);
+      total = tile::shuffle(sums[turn], tile::warp_size - 1);
+    }
+    TEGULA_UNROLL
+    for (int turn = 0; turn < HeadChunk::turns; ++turn) {
+      if (HeadChunk::token(turn) >= segment.count) break;
+      float* lines = w.tokens_of(own.row, own.head, segment) + HeadChunk::token(turn);
+      const auto high = static_cast<float>(sums[turn]);
+      lines[TokenLine::high * side] = high;
+      lines[TokenLine::low * side] = static_cast<float>(sums[turn] - high);
+      lines[TokenLine::step * side] = steps[turn];
+      lines[TokenLine::from_start * side] = power_of_two(high);
+      lines[TokenLine::to_end * side] = steps[turn] * power_of_two(static_cast<float>(total - sums[turn]));
+    }
+  }
+};
+
+}  // namespace tegula::ssd::general_backward

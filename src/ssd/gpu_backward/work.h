@@ -1,0 +1,166 @@
+// How the general backward pass cuts a problem, and where its kernels leave things for each other.
+#pragma once
+
+#include "tegula/math/integer.h"
+
+#include "ssd/backward_problem.h"
+#include "ssd/gpu_terms.h"
+
+namespace tegula::ssd::general_backward {
+
+using tile::Column;
+using tile::Row;
+
+constexpr int side = 64;  ///< Tokens in a chunk, channels in a slab of a head, and state values in a piece.
+constexpr int strip = 16;
+constexpr int warps = side / strip;
+constexpr int block_threads = warps * tile::warp_size;
+
+using Square = tile::Accumulator<side, side, warps>;
+using Strip = tile::Accumulator<side, strip, warps>;
+using RowValues = tile::PerRow<side, warps>;
+using Window = tile::Window<const bf16>;
+
+/// The tokens of one sequence in one chunk. Tiles hold them from row 0 on, and zeros after them, so no product meets
+/// another sequence's values.
+struct alignas(16) Segment {
+  int begin;
+  int16_t count;
+  bool opens;   ///< Then its first state is in `initial_slot`, or zero. Otherwise that is in the workspace.
+  bool closes;  ///< Likewise for the gradient of its last state.
+  int initial_slot;
+  int final_slot;
+
+  [[nodiscard]] TEGULA_DEVICE int end() const { return begin + count; }
+  [[nodiscard]] TEGULA_DEVICE int chunk() const { return static_cast<unsigned>(begin) / side; }
+  [[nodiscard]] TEGULA_DEVICE int offset() const { return static_cast<unsigned>(begin) % side; }
+};
+
+/// A tensor of [row, token, head or group, column] as a sum of bfloat16 terms, with rows that are aligned to 16 bytes.
+struct Planes {
+  bf16* data;
+  int64_t strides[3];
+  int64_t term_stride;
+  int columns;
+
+  [[nodiscard]] TEGULA_DEVICE Window window(int row, const Segment& segment, int third, int column) const {
+    return {data + row * strides[0] + segment.begin * strides[1] + third * strides[2] + column, strides[1],
+            segment.count, columns - column};
+  }
+};
+
+/// What is known of each token of a head, in lines of a chunk. log2 of the decay from the segment's start through the
+/// token is `high` + `low`: differences of it must stay exact after a few harsh tokens have made it large.
+struct TokenLine {
+  static constexpr int high = 0;
+  static constexpr int low = 1;
+  static constexpr int step = 2;
+  static constexpr int from_start = 3;  ///< That decay.
+  static constexpr int to_end = 4;      ///< The step, times the decay of the segment's later tokens.
+  static constexpr int count = 5;
+};
+
+/// A slab's share of each token's gradients, in lines of a chunk.
+struct SumLine {
+  static constexpr int step = 0;    ///< Of the step, as the factor of x.
+  static constexpr int skip = 1;    ///< Of D.
+  static constexpr int before = 2;  ///< Of the log decay of every later token of the segment.
+  static constexpr int after = 3;   ///< Of the log decay of this token and every earlier one: a line for each piece.
+};
+
+/// Neighbouring heads of one group and row. One block adds up their dB and dC.
+struct Unit {
+  int index;
+  int row;
+  int group;
+  int first_head;
+  int end_head;
+};
+
+/// The two scans over a row's segments.
+enum class Direction : uint8_t { forward, backward };
+
+struct Work {
+  BackwardProblem p;
+  Planes x;
+  Planes dy;  ///< The output's gradient, times the gate.
+  Planes B;
+  Planes C;
+
+  int chunks;  ///< In a row; at least 1.
+  int slabs;   ///< In a head.
+  int pieces;
+  int piece_width;  ///< In the workspace.
+  int unit_heads;
+  int group_units;
+
+  Segment* segments;   ///< [row, token in chunk, chunk]. A segment is there at its first token and at its last.
+  float* token_lines;  ///< [row, head, chunk, line, token]
+  float* sum_lines;    ///< [row, head, chunk, slab, line, token]
+  float* unit_sums;    ///< [unit, chunk, square, token, 64]: dB's pieces, dC's, and the gradient of B C^T.
+
+  /// [term, direction, unit of this round, head, chunk, piece, channel, column]: forward, the state at a chunk's start;
+  /// backward, the gradient of that at its end.
+  bf16* states;
+  int64_t direction_stride;
+  int first_unit;
+
+  [[nodiscard]] TEGULA_DEVICE Unit unit(int index) const {
+    const int group_heads = p.heads / p.groups;
+    const int row_group = index / group_units;
+    const int group = row_group % p.groups;
+    const int first = group * group_heads + index % group_units * unit_heads;
+    return {index, row_group / p.groups, group, first, smaller(first + unit_heads, (group + 1) * group_heads)};
+  }
+
+  [[nodiscard]] TEGULA_DEVICE Segment* segment_at(int row, unsigned token) const {
+    return segments + (int64_t{row} * side + token % side) * chunks + token / side;
+  }
+
+  template <class Visit>
+  TEGULA_DEVICE void for_each_segment(int row, int chunk, Visit visit) const {
+    const int end = smaller(p.length, (chunk + 1) * side);
+    TEGULA_NO_UNROLL
+    for (int token = chunk * side; token < end;) {
+      const Segment segment = tile::load_global(segment_at(row, token));
+      visit(segment);
+      token = segment.end();
+    }
+  }
+
+  /// These two point at the segment's first token in line 0.
+  [[nodiscard]] TEGULA_DEVICE float* tokens_of(int row, int head, const Segment& segment) const {
+    return token_lines + head_chunk(row, head, segment) * (TokenLine::count * side) + segment.offset();
+  }
+  [[nodiscard]] TEGULA_DEVICE float* sums_of(int row, int head, int slab, const Segment& segment) const {
+    return sum_lines + (head_chunk(row, head, segment) * slabs + slab) * ((SumLine::after + pieces) * side) +
+           segment.offset();
+  }
+
+  [[nodiscard]] TEGULA_HOST_DEVICE int squares() const { return 2 * pieces + 1; }
+
+  [[nodiscard]] TEGULA_DEVICE float* square_of(int unit, int square, const Segment& segment) const {
+    return unit_sums + ((int64_t{unit} * chunks + segment.chunk()) * squares() + square) * (side * side) +
+           segment.offset() * side;
+  }
+
+  [[nodiscard]] TEGULA_DEVICE int64_t state_term_stride() const { return 2 * direction_stride; }
+
+  /// [channel, column]. It is empty where the sequence starts or ends.
+  [[nodiscard]] TEGULA_DEVICE tile::Window<bf16> state_of(Direction direction, const Unit& unit, int head,
+                                                          const Segment& segment, int slab, int piece) const {
+    const bool is_forward = direction == Direction::forward;
+    const int own_head = (unit.index - first_unit) * unit_heads + head - unit.first_head;
+    const int64_t line = ((int64_t{own_head} * chunks + segment.chunk()) * pieces + piece) * p.head_dim + slab * side;
+    const bool is_edge = is_forward ? segment.opens : segment.closes;
+    return {states + (is_forward ? 0 : direction_stride) + line * piece_width, piece_width,
+            is_edge ? 0 : p.head_dim - slab * side, piece_width};
+  }
+
+ private:
+  [[nodiscard]] TEGULA_DEVICE int64_t head_chunk(int row, int head, const Segment& segment) const {
+    return (int64_t{row} * p.heads + head) * chunks + segment.chunk();
+  }
+};
+
+}  // namespace tegula::ssd::general_backward
