@@ -41,12 +41,7 @@ struct Channels {
     return fetch(line, 1);
   }
 
-  [[gnu::always_inline]] static Floats sigmoid(Floats x) { return 1.0F / (1.0F + power_of_two(x * -log2_e)); }
-
-  [[gnu::always_inline]] static float total(Floats values) {
-    for (int left = lanes; left > 1; left /= 2) values = interleave<0>(values, values) + interleave<1>(values, values);
-    return values[0];
-  }
+  [[gnu::always_inline]] static Floats sigmoid(Floats x) { return cpu::sigmoid(x); }
 
  private:
   [[gnu::always_inline]] static View<1> dense(float* row) {

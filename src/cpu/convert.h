@@ -71,6 +71,14 @@ class Line {
         size_(size),
         dtype_(view.dtype) {}
 
+  /// The same along another axis.
+  template <int Rank, class... Index>
+  static Line along(const View<Rank>& view, int axis, int size, Index... index) {
+    Line line(view, size, index...);
+    line.stride_ = view.strides[axis];
+    return line;
+  }
+
   [[nodiscard, gnu::always_inline]] Floats load(int first) const {
     if (dtype_ == DType::f32) return load_bits<float, lanes>(first);
     const Halves bits = load_bits<uint16_t, lanes>(first);
@@ -102,6 +110,12 @@ class Line {
     return {static_cast<const std::byte*>(data_), stride_ == 1 ? size_ * size_t{dtype_ == DType::f32 ? 4U : 2U} : 0};
   }
 
+  [[nodiscard, gnu::always_inline]] Line moved(int64_t bytes) const {
+    Line other = *this;
+    other.data_ = static_cast<std::byte*>(data_) + bytes;
+    return other;
+  }
+
  private:
   template <class T>
   [[gnu::always_inline]] void store_bits(int first, Vector<T> bits) const {
@@ -113,15 +127,35 @@ class Line {
     }
   }
 
+  // The mask of 16-bit lanes for fewer elements than fill a vector.
+  template <class T>
+  static uint32_t first_halves(int count) {
+    return (1U << std::max(count, 0) * sizeof(T) / 2) - 1;
+  }
+
   template <class T, int Count>
   [[gnu::noinline]] static Vector<T, Count> gather(const T* source, int64_t stride, int count) {
     Vector<T, Count> bits{};
+#ifdef __AVX512F__
+    if (stride == 1) {
+      const __m512i loaded = _mm512_maskz_loadu_epi16(first_halves<T>(count), source);
+      std::memcpy(&bits, &loaded, sizeof bits);
+      return bits;
+    }
+#endif
     for (int i = 0; i < std::min(count, Count); ++i) bits[i] = source[i * stride];
     return bits;
   }
 
   template <class T>
   [[gnu::noinline]] static void scatter(T* target, int64_t stride, int count, Vector<T> bits) {
+#ifdef __AVX512F__
+    if (stride == 1) {
+      __m512i stored{};
+      std::memcpy(&stored, &bits, sizeof bits);
+      return _mm512_mask_storeu_epi16(target, first_halves<T>(count), stored);
+    }
+#endif
     for (int i = 0; i < std::min(count, lanes); ++i) target[i * stride] = bits[i];
   }
 
@@ -129,6 +163,21 @@ class Line {
   int64_t stride_;
   int size_;
   DType dtype_;
+};
+
+/// Lines at even distances: `count` of them, down the axis with the stride given.
+struct Lines {
+  Line first;
+  int64_t stride_bytes;
+  int count;
+
+  template <int Rank, class... Index>
+  Lines(const View<Rank>& view, int axis, int count, int size, Index... index)
+      : first(view, size, index...),
+        stride_bytes(view.strides[axis] * (view.dtype == DType::f32 ? 4 : 2)),
+        count(count) {}
+
+  [[gnu::always_inline]] Line operator[](int index) const { return first.moved(index * stride_bytes); }
 };
 
 }  // namespace tegula::cpu::inline TEGULA_CPU_LEVEL

@@ -1,9 +1,12 @@
 // Matrices in scratch memory. An element is a 32-bit word: a float, or a pair of bf16 values that are neighbours along
-// the axis that a product sums over.
+// the axis that a product sums over. Words run either along the rows or down the columns.
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <climits>
 #include <concepts>
+#include <span>
 
 #include "tegula/math/integer.h"
 
@@ -33,72 +36,183 @@ decltype(auto) with_word_type([[maybe_unused]] DType dtype, Body&& body) {
   return body.template operator()<float>();
 }
 
-/// Stored as panels, one vector wide, so that the rows of every matrix are a constant distance apart. Both sizes are
-/// padded to whole vectors. The padding may hold anything.
-template <class Word>
-struct Matrix {
-  Vector<Word>* data;
-  int rows;
-  int panels;
+/// Rounds two vectors to bf16, and lays one after the other.
+[[gnu::always_inline]] inline Vector<uint16_t, 2 * lanes> narrow_both(Floats first, Floats second) {
+#ifdef __AVX512BF16__
+  return std::bit_cast<Vector<uint16_t, 2 * lanes>>(_mm512_cvtne2ps_pbh(second, first));
+#else
+  return std::bit_cast<Vector<uint16_t, 2 * lanes>>(std::array{narrow<bf16>(first), narrow<bf16>(second)});
+#endif
+}
 
-  Matrix(Arena& arena, int least_rows, int columns) : rows(round_up(least_rows, lanes)), panels(panels_for(columns)) {
-    data = arena.take<Vector<Word>>(size());
-  }
-
-  /// From one panel to the next. It is odd, so that the vectors of a row do not compete for one set of a cache.
-  [[nodiscard]] ptrdiff_t stride() const { return ptrdiff_t{rows} + 1; }
-  [[nodiscard]] size_t size() const { return stride() * panels; }
-  Vector<Word>& operator()(int row, int panel) const { return data[panel * stride() + row]; }
-  void clear() const { std::fill_n(data, size(), Vector<Word>{}); }
-
-  /// Copies a line of a tensor into a row, from panel `first` up to `end`. Pairs come from bfloat16 only.
-  [[gnu::always_inline]] void load_row(int row, Line line, int first, int end) const {
-    Vector<Word>* const target = data + row;
-    const ptrdiff_t step = stride();
-    for (int panel = first; panel < end; ++panel) {
-      const int column = (panel - first) * lanes * values_in<Word>;
-      if constexpr (std::same_as<Word, Pair>) {
-        target[panel * step] = std::bit_cast<Words>(line.load_bits<uint16_t, 2 * lanes>(column));
-      } else {
-        target[panel * step] = line.load(column);
-      }
-    }
-  }
-
-  [[gnu::always_inline]] void load_row(int row, Line line) const { load_row(row, line, 0, panels); }
-};
-
-/// Word `index` of a sum that runs down rows, where `row(i)` gives the floats of row i.
+/// Vector `index` of words that run down the columns, where `row(i)` gives the floats of row i. Rows are taken in
+/// order.
 template <class Word, class Row>
 [[gnu::always_inline]] inline Vector<Word> word_of_rows(int index, Row row) {
   if constexpr (std::same_as<Word, Pair>) {
-    const Words low = zero_extend(narrow<bf16>(row(2 * index)));
-    return low | zero_extend(narrow<bf16>(row(2 * index + 1))) << 16;
+    const Floats upper = row(2 * index);
+    const auto both = narrow_both(upper, row(2 * index + 1));
+    return std::bit_cast<Words>(shuffle(both, both, [](int i) { return i / 2 + i % 2 * lanes; }));
   } else {
     return row(index);
   }
 }
 
-/// Turns the pairs along an even row of `from`, and along the next row or zeros, into pairs down their columns.
-inline void pair_rows(Matrix<Pair> to, Matrix<Pair> from, int row, bool has_next) {
-  using Values = Vector<uint16_t, 2 * lanes>;
-  for (int panel = 0; panel < to.panels / 2; ++panel) {
-    const auto upper = std::bit_cast<Values>(from(row, panel));
-    const auto lower = has_next ? std::bit_cast<Values>(from(row + 1, panel)) : Values{};
-    to(row / 2, 2 * panel) = std::bit_cast<Words>(interleave<0>(upper, lower));
-    to(row / 2, 2 * panel + 1) = std::bit_cast<Words>(interleave<1>(upper, lower));
+/// Vector `index` of words that run along a row, where `panel(i)` gives the floats of panel i.
+template <class Word, class Panel>
+[[gnu::always_inline]] inline Vector<Word> word_of_panels(int index, Panel panel) {
+  if constexpr (std::same_as<Word, Pair>) {
+    const Floats first = panel(2 * index);
+    return std::bit_cast<Words>(narrow_both(first, panel(2 * index + 1)));
+  } else {
+    return panel(index);
   }
 }
 
-/// Transposes words. The part that both matrices have is written.
+/// Stored as panels, one vector wide, so that the rows of every matrix are a constant distance apart. Both sizes are
+/// padded to whole vectors. The padding may hold anything.
 template <class Word>
-void transpose(Matrix<Word> to, Matrix<Word> from) {
-  for (int i = 0; i < std::min(to.panels, from.rows / lanes); ++i) {
-    for (int j = 0; j < std::min(from.panels, to.rows / lanes); ++j) {
+struct Matrix {
+  static constexpr bool paired = std::same_as<Word, Pair>;
+
+  Vector<Word>* data;
+  ptrdiff_t rows;
+  int panels;
+
+  /// Takes memory for `copies` such matrices.
+  Matrix(Arena& arena, int least_rows, int columns, int64_t copies = 1)
+      : rows(round_up(least_rows, lanes)), panels(panels_for(columns)) {
+    data = arena.take<Vector<Word>>(size() * copies);
+  }
+
+  [[nodiscard]] Matrix copy(int64_t index) const {
+    Matrix other = *this;
+    other.data += index * size();
+    return other;
+  }
+
+  /// Parts of the matrix, as operands and targets.
+  [[nodiscard]] Matrix from_row(int row) const {
+    Matrix other = *this;
+    other.data += row;
+    return other;
+  }
+  [[nodiscard]] Matrix first_panels(int count) const {
+    Matrix other = *this;
+    other.panels = count;
+    return other;
+  }
+
+  /// From one panel to the next. It is odd, so that the vectors of a row do not compete for one set of a cache.
+  [[nodiscard]] ptrdiff_t stride() const { return rows + 1; }
+  [[nodiscard]] size_t size() const { return stride() * panels; }
+  [[nodiscard]] std::span<const std::byte> bytes() const { return std::as_bytes(std::span(data, size())); }
+  Vector<Word>& operator()(ptrdiff_t row, ptrdiff_t panel) const { return data[panel * stride() + row]; }
+  void clear() const { std::fill_n(data, size(), Vector<Word>{}); }
+
+  /// A row's values, where words run down the columns.
+  [[nodiscard, gnu::always_inline]] Floats down(unsigned row, int panel) const {
+    if constexpr (paired) {
+      const Words pairs = (*this)(row / 2, panel);
+      return std::bit_cast<Floats>(row % 2 == 0 ? pairs << 16 : pairs & 0xffff0000U);
+    } else {
+      return (*this)(row, panel);
+    }
+  }
+
+  /// As the left and the right operand of a product.
+  [[nodiscard, gnu::always_inline]] auto words(int first_row, int k) const {
+    const auto* start = reinterpret_cast<const Word*>(&(*this)(first_row, k / lanes));
+    return [start](int row, ptrdiff_t step) { return start[row * lanes + step]; };
+  }
+  [[nodiscard, gnu::always_inline]] auto vectors(int k, int first_panel) const {
+    return [start = &(*this)(k, first_panel), stride = stride()](ptrdiff_t step, int panel) {
+      return start[panel * stride + step];
+    };
+  }
+};
+
+/// Copies lines of a tensor into rows, with zeros past their ends. Pairs come from bfloat16 only.
+template <class Word>
+[[gnu::noinline]] void load_along(Matrix<Word> to, Lines from) {
+  for (int row = 0; row < from.count; ++row) {
+    const Line line = from[row];
+    for (int panel = 0; panel < to.panels; ++panel) {
+      if constexpr (Matrix<Word>::paired) {
+        to(row, panel) = std::bit_cast<Words>(line.load_bits<uint16_t, 2 * lanes>(2 * panel * lanes));
+      } else {
+        to(row, panel) = line.load(panel * lanes);
+      }
+    }
+  }
+}
+
+/// The same, into words that run down the columns. An odd last row is paired with zeros.
+template <class Word>
+[[gnu::noinline]] void load_down(Matrix<Word> to, Lines from) {
+  if constexpr (Matrix<Word>::paired) {
+    using Values = Vector<uint16_t, 2 * lanes>;
+    for (int row = 0; row < from.count; row += 2) {
+      for (int panel = 0; panel < to.panels; panel += 2) {
+        const auto upper = from[row].load_bits<uint16_t, 2 * lanes>(panel * lanes);
+        const auto lower =
+            row + 1 < from.count ? from[row + 1].load_bits<uint16_t, 2 * lanes>(panel * lanes) : Values{};
+        to(row / 2, panel) = std::bit_cast<Words>(interleave<0>(upper, lower));
+        if (panel + 1 < to.panels) to(row / 2, panel + 1) = std::bit_cast<Words>(interleave<1>(upper, lower));
+      }
+    }
+  } else {
+    load_along(to, from);
+  }
+}
+
+[[gnu::noinline]] inline void store_rows(Lines to, Matrix<float> from) {
+  for (int row = 0; row < to.count; ++row) {
+    const Line line = to[row];
+    for (int panel = 0; panel < from.panels; ++panel) line.store(panel * lanes, from(row, panel));
+  }
+}
+
+/// Fills words that run down the columns with `value(row, panel)`, for `rows` rows. An odd last one is paired with
+/// zeros.
+template <class Word, class Value>
+[[gnu::always_inline]] inline void fill_down(Matrix<Word> to, int rows, Value value) {
+  for (int panel = 0; panel < to.panels; ++panel) {
+    const int whole = rows / values_in<Word>;
+    for (int k = 0; k < whole; ++k) to(k, panel) = word_of_rows<Word>(k, [&](int row) { return value(row, panel); });
+    if (whole < words_for<Word>(rows)) {
+      to(whole, panel) = word_of_rows<Word>(whole, [&](int row) { return row < rows ? value(row, panel) : Floats{}; });
+    }
+  }
+}
+
+/// Rounds the first rows of a matrix to words that run along them.
+template <class Word>
+void pack_along(Matrix<Word> to, Matrix<float> from, int rows) {
+  for (int panel = 0; panel < to.panels; ++panel) {
+    for (int row = 0; row < rows; ++row) {
+      to(row, panel) = word_of_panels<Word>(panel, [&](int i) { return i < from.panels ? from(row, i) : Floats{}; });
+    }
+  }
+}
+
+/// The same, to words that run down the columns.
+template <class Word>
+void pack_down(Matrix<Word> to, Matrix<float> from, int rows) {
+  fill_down(to, rows, from);
+}
+
+/// Transposes words. The part that both matrices have is written, or that of the first `rows` of `from`.
+template <class Word>
+void transpose(Matrix<Word> to, Matrix<Word> from, int rows = INT_MAX) {
+  for (int i = 0; i < to.panels && i * lanes < std::min<ptrdiff_t>(from.rows, rows); ++i) {
+    for (int j = 0; j < from.panels && j * lanes < to.rows; ++j) {
       Vector<Word> block[lanes];
-      std::copy_n(&from(i * lanes, j), lanes, block);
+#pragma GCC unroll 16
+      for (int k = 0; k < lanes; ++k) block[k] = from(i * lanes + k, j);
       transpose_square(block);
-      std::copy_n(block, lanes, &to(j * lanes, i));
+#pragma GCC unroll 16
+      for (int k = 0; k < lanes; ++k) to(j * lanes + k, i) = block[k];
     }
   }
 }

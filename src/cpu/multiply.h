@@ -1,5 +1,8 @@
 // The matrix product: a tile of sums stays in registers, while words of the left matrix are broadcast against vectors
 // of the right one.
+//
+// An operand gives a reader for `lanes` steps of the sum from `k`, a multiple of `lanes`. On the left that is
+// `words(first_row, k)(row, step)`, and on the right `vectors(k, first_panel)(step, panel)`.
 #pragma once
 
 #include "cpu/matrix.h"
@@ -12,19 +15,13 @@ template <class Word>
 struct Transposed {
   explicit Transposed(Matrix<Word> matrix) : matrix(matrix) {}
 
+  [[nodiscard, gnu::always_inline]] auto words(int first_row, int k) const {
+    const auto* start = reinterpret_cast<const Word*>(&matrix(k, first_row / lanes)) + first_row % lanes;
+    return [start](int row, ptrdiff_t step) { return start[step * lanes + row]; };
+  }
+
   Matrix<Word> matrix;
 };
-
-/// Rows past `rows`, up to a whole vector, may be computed too.
-struct Product {
-  int rows;
-  int panels;
-  int depth;  ///< In words.
-  Prefetcher* prefetcher = nullptr;
-  bool lower = false;  ///< The left matrix is zero from its diagonal to the end of that panel, and unset after it.
-};
-
-namespace detail {
 
 [[gnu::always_inline]] inline Floats multiply_add(float left, Floats right, Floats sum) { return left * right + sum; }
 
@@ -34,62 +31,120 @@ namespace detail {
 }
 #endif
 
-// The left words of a tile, for the steps of the sum from `k`, a multiple of `lanes`, up to the next multiple.
-template <class Word>
-[[gnu::always_inline]] inline auto left_words(Matrix<Word> left, int first_row, int k) {
-  const auto* words = reinterpret_cast<const Word*>(&left(first_row, k / lanes));
-  return [words](int row, int step) { return words[row * lanes + step]; };
-}
+/// Sums take half of the registers.
+constexpr int wide_panels = registers / lanes >= 8 ? 4 : 2;
 
-template <class Word>
-[[gnu::always_inline]] inline auto left_words(Transposed<Word> left, int first_row, int k) {
-  const auto* words = reinterpret_cast<const Word*>(&left.matrix(k, first_row / lanes)) + first_row % lanes;
-  return [words](int row, int step) { return words[step * lanes + row]; };
-}
+/// Part of a product. Each sum adds its terms in order, so it does not depend on the shape of its tile.
+template <int Panels>
+struct Tile {
+  static constexpr int rows = std::min(registers / 2 / Panels, lanes);
 
-template <int Panels, class Left, class Word, class Finish>
-[[gnu::noinline]] void multiply_panels(Left left, Matrix<Word> right, Product product, int first_panel, Finish finish) {
-  constexpr int rows = std::min(registers / 2 / Panels, lanes);
-  for (int first_row = 0; first_row < product.rows; first_row += rows) {
-    Floats sums[rows][Panels] = {};
-    const int depth = product.lower ? std::min(product.depth, words_for<Word>(first_row + rows)) : product.depth;
-    for (int k = 0; k < depth; k += lanes) {
-      if (product.prefetcher != nullptr) product.prefetcher->step();
-      const auto word = left_words(left, first_row, k);
-      const Vector<Word>* vectors = &right(k, first_panel);
-      const int steps = std::min(lanes, depth - k);
+  int first_row;
+  int first_panel;
+  Floats sums[rows][Panels] = {};
+
+  /// Adds the terms from `first` up to `end`, which count words.
+  template <class Left, class Right>
+  [[gnu::always_inline]] void add(const Left& left, const Right& right, int first, int end,
+                                  Prefetcher* prefetcher = nullptr) {
+    for (int k = first / lanes * lanes; k < end; k += lanes) {
+      if (prefetcher != nullptr) prefetcher->step();
+      const auto word = left.words(first_row, k);
+      const auto vector = right.vectors(k, first_panel);
+      const ptrdiff_t steps = std::min(lanes, end - k);
 #pragma GCC unroll 1
-      for (int step = 0; step < steps; ++step) {
+      for (ptrdiff_t step = std::max(first - k, 0); step < steps; ++step) {
 #pragma GCC unroll 16
         for (int row = 0; row < rows; ++row) {
 #pragma GCC unroll 4
           for (int panel = 0; panel < Panels; ++panel) {
-            const Vector<Word> vector = vectors[panel * right.stride() + step];
-            sums[row][panel] = multiply_add(word(row, step), vector, sums[row][panel]);
+            sums[row][panel] = multiply_add(word(row, step), vector(step, panel), sums[row][panel]);
           }
         }
       }
     }
+  }
+
+  /// Calls `visit(row, panel, sum)`, down each panel in turn.
+  template <class Visit>
+  [[gnu::always_inline]] void for_each(Visit visit) {
 #pragma GCC unroll 4
     for (int panel = 0; panel < Panels; ++panel) {
 #pragma GCC unroll 16
-      for (int row = 0; row < rows; ++row) finish(first_row + row, first_panel + panel, sums[row][panel]);
+      for (int row = 0; row < rows; ++row) visit(first_row + row, first_panel + panel, sums[row][panel]);
+    }
+  }
+
+  /// Adds the sums times `factors`, whose words run down the rows, to each panel's total.
+  template <class Word>
+  [[gnu::always_inline]] void add_columns(Floats* totals, Matrix<Word> factors) const {
+#pragma GCC unroll 4
+    for (int panel = 0; panel < Panels; ++panel) {
+      Floats total{};
+#pragma GCC unroll 16
+      for (int row = 0; row < rows; ++row)
+        total += sums[row][panel] * factors.down(first_row + row, first_panel + panel);
+      totals[first_panel + panel] += total;
+    }
+  }
+
+  /// Stores `change(row, panel, sum)` in words that run down the rows.
+  template <class Word, class Change>
+  [[gnu::always_inline]] void store_down(Matrix<Word> target, Change change) {
+#pragma GCC unroll 4
+    for (int panel = 0; panel < Panels; ++panel) {
+      Vector<Word>* words = &target(first_row / values_in<Word>, first_panel + panel);
+#pragma GCC unroll 16
+      for (int k = 0; k < rows / values_in<Word>; ++k) {
+        words[k] = word_of_rows<Word>(
+            k, [&](int row) { return change(first_row + row, first_panel + panel, sums[row][panel]); });
+      }
+    }
+  }
+};
+
+/// Calls `body(tile)` with zeroed tiles that cover `rows`, and may go on to a whole vector of rows. The panels must be
+/// a multiple of the tile's. `body` should capture by value, which keeps its pointers in registers.
+template <int Panels, class Body>
+[[gnu::noinline, gnu::flatten]] void for_each_tile_of(int rows, int first_panel, int end_panel, Body body) {
+  for (int panel = first_panel; panel < end_panel; panel += Panels) {
+    for (int index = 0; index * Tile<Panels>::rows < rows; ++index) {
+      Tile<Panels> tile{index * Tile<Panels>::rows, panel};
+      body(tile);
     }
   }
 }
 
-}  // namespace detail
+/// The same for any number of panels.
+template <class Body>
+void for_each_tile(int rows, int panels, Body body) {
+  const int wide = panels / wide_panels * wide_panels;
+  for_each_tile_of<wide_panels>(rows, 0, wide, body);
+  if (wide < panels) for_each_tile_of<1>(rows, wide, panels, body);
+}
 
-/// Calls `finish(row, panel, sum)` with each vector of left x right. Each sum adds its terms in order, so it does not
-/// depend on the other sizes. `finish` should capture by value, which keeps its pointers in registers.
-template <class Left, class Word, class Finish>
-void multiply(Left left, Matrix<Word> right, Product product, Finish finish) {
-  constexpr int wide = registers / 8;
-  int panel = 0;
-  for (; panel + wide <= product.panels; panel += wide) {
-    detail::multiply_panels<wide>(left, right, product, panel, finish);
-  }
-  for (; panel < product.panels; ++panel) detail::multiply_panels<1>(left, right, product, panel, finish);
+struct Product {
+  int rows;
+  int panels;
+  int depth;  ///< In words.
+  Prefetcher* prefetcher = nullptr;
+  bool lower = false;  ///< Only the result's diagonal, and what lies below it, are needed.
+};
+
+/// Calls `finish(row, panel, sum)` with each vector of left x right.
+template <class Left, class Right, class Finish>
+void multiply(Left left, Right right, Product product, Finish finish) {
+  for_each_tile(product.rows, product.panels, [=](auto& tile) {
+    if (product.lower && tile.first_panel * lanes >= tile.first_row + tile.rows) return;
+    tile.add(left, right, 0, product.depth, product.prefetcher);
+    tile.for_each(finish);
+  });
+}
+
+/// Stores left x right.
+template <class Word>
+void multiply(Matrix<float> result, Matrix<Word> left, Matrix<Word> right, Product product) {
+  multiply(left, right, product, [result](int row, int panel, Floats sum) { result(row, panel) = sum; });
 }
 
 }  // namespace tegula::cpu::inline TEGULA_CPU_LEVEL

@@ -25,6 +25,9 @@ constexpr int registers = 32;
 #elif defined(__AVX2__)
 constexpr int lanes = 8;
 constexpr int registers = 16;
+#elif defined(__aarch64__)
+constexpr int lanes = 4;
+constexpr int registers = 32;
 #else
 constexpr int lanes = 4;
 constexpr int registers = 16;
@@ -47,13 +50,31 @@ constexpr Integers lane_numbers = []<int... Lane>(std::integer_sequence<int, Lan
   return Integers{Lane...};
 }(std::make_integer_sequence<int, lanes>());
 
+/// Element i of the result is element `Source{}(i)` of a and b, laid one after the other.
+template <class V, class Source>
+[[gnu::always_inline]] inline V shuffle(V a, V b, Source /*source*/) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) {
+    return __builtin_shufflevector(a, b, Source{}(I)...);
+  }(std::make_integer_sequence<int, sizeof(a) / sizeof(a[0])>());
+}
+
 /// Alternates the elements of the lower (Part 0) or upper (Part 1) halves of two vectors: a0, b0, a1, b1 and so on.
-template <int Part, class V>
+/// With `Bytes`, it does so within each piece of that size. Pieces of 16 bytes take the cheapest instructions.
+template <int Part, int Bytes = 0, class V>
 [[gnu::always_inline]] inline V interleave(V a, V b) {
   constexpr int count = sizeof(a) / sizeof(a[0]);
-  return [&]<int... I>(std::integer_sequence<int, I...>) {
-    return __builtin_shufflevector(a, b, (Part * count / 2 + I / 2 + I % 2 * count)...);
-  }(std::make_integer_sequence<int, count>());
+  constexpr int piece = Bytes == 0 ? count : Bytes / sizeof(a[0]);
+  return shuffle(a, b, [](int i) { return i / piece * piece + Part * piece / 2 + i % piece / 2 + i % 2 * count; });
+}
+
+/// The sum of a vector's elements.
+template <int Half = lanes / 2>
+[[gnu::always_inline]] inline float total(Floats values) {
+  if constexpr (Half == 0) {
+    return values[0];
+  } else {
+    return total<Half / 2>(values + shuffle(values, values, [](int i) { return i ^ Half; }));
+  }
 }
 
 /// Transposes as many vectors as each has elements.
@@ -93,7 +114,17 @@ template <class V, int Side>
   return term * std::bit_cast<Floats>(std::bit_cast<Words>(rounded) << 23);
 }
 
+[[gnu::always_inline]] inline Floats sigmoid(Floats x) { return 1.0F / (1.0F + power_of_two(x * -log2_e)); }
 [[gnu::always_inline]] inline Floats silu(Floats x) { return x / (1.0F + power_of_two(x * -log2_e)); }
+
+/// As the scalar `softplus`.
+[[gnu::always_inline]] inline Floats softplus(Floats x) {
+  const Floats e = power_of_two(min(x, -x) * log2_e);
+  const Floats s = e / (2.0F + e);
+  Floats series{};
+  for (int power = 13; power > 0; power -= 2) series = series * (s * s) + 2.0F / static_cast<float>(power);
+  return max(x, Floats{}) + s * series;
+}
 
 /// Until the end of the scope, results below 2^-126 are 0. Decays and softmax weights pass through that range, where
 /// many x86 processors take a hundred times as long.

@@ -35,7 +35,7 @@ struct Merge {
 template <class Word>
 class Decode {
  public:
-  static DType operand_type(const Problem& problem) { return problem.latent.dtype; }
+  static DType operand_type(const Problem& problem) { return problem.out.dtype; }
 
   Decode(const Problem& problem, Arena& arena) : p_(problem) {
     const int threads = thread_count();
@@ -48,7 +48,7 @@ class Decode {
 
   void run() {
     const int group = p_.group();
-    for (int index = 0; index < p_.batch; ++index) {
+    for (int index = 0; index < p_.requests(); ++index) {
       const Request request = p_.request(index);
       const int rows = request.queries * group;
       for (int kv_head = 0; kv_head < p_.kv_heads; ++kv_head) {
@@ -107,11 +107,17 @@ class Decode {
 
     const Request& request = rows.request;
     const float normalizer = p_.finish_row(whole, request.index, request.first_query + rows.query(row), rows.head(row));
-    const Line out = rows.line(p_.out, p_.value_width, row);
-    for (int panel = 0; panel < cpu::panels_for(p_.value_width); ++panel) {
-      Floats sum{};
-      for (size_t i = 0; i < parts.size(); ++i) sum += weights[i] * parts[i].sums(row, panel);
-      out.store(panel * lanes, normalizer * sum);
+    const cpu::Line out(p_.out, p_.value_width, request.index, request.first_query + rows.query(row), rows.head(row));
+    for (int panel = 0; panel < cpu::panels_for(p_.value_width); panel += 2) {
+      Floats first{};
+      Floats second{};
+      for (size_t i = 0; i < parts.size(); ++i) {
+        first += weights[i] * parts[i].sums(row, panel);
+        second += weights[i] * parts[i].sums(row, panel + 1);
+      }
+      KeyMatrix<Word>::reorder(first, second);
+      out.store(panel * lanes, normalizer * first);
+      out.store((panel + 1) * lanes, normalizer * second);
     }
   }
 
@@ -139,12 +145,5 @@ class Decode {
 
 template <>
 const tegula::Kernel<tegula::mla::Problem>* tegula::cpu::kernel<tegula::mla::Problem, tegula::cpu::level>() {
-  static const auto dense = [] {
-    auto kernel = kernel_of<mla::Decode, mla::Problem>;
-    kernel.supports = [](const mla::Problem& p, const DeviceInfo&) {
-      return p.format == CacheFormat::plain && !p.sparse;
-    };
-    return kernel;
-  }();
-  return &dense;
+  return &kernel_of<mla::Decode, mla::Problem>;
 }

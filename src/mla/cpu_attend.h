@@ -3,23 +3,17 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <utility>
 
-#include "cpu/multiply.h"
-#include "mla/problem.h"
+#include "mla/cpu_keys.h"
 
 namespace tegula::mla::inline TEGULA_CPU_LEVEL {
 
-using cpu::Arena;
-using cpu::Floats;
-using cpu::lanes;
-using cpu::Line;
-using cpu::Matrix;
-
 constexpr int block_rows = 128;
-constexpr int block_keys = 64;
 
 inline int most_rows(const Problem& problem) {
-  return static_cast<int>(std::min<int64_t>(int64_t{problem.queries} * problem.group(), block_rows));
+  return static_cast<int>(std::min<int64_t>(int64_t{problem.request_queries()} * problem.group(), block_rows));
 }
 
 /// Rows of one request that share a KV head. A request's rows count its queries, and within each the group's heads.
@@ -34,18 +28,19 @@ struct Rows {
   [[nodiscard]] int query(int row) const { return (first + row) / group; }
   [[nodiscard]] int head(int row) const { return kv_head * group + (first + row) % group; }
 
-  [[nodiscard]] Line line(const View<4>& view, int width, int row) const {
-    return {view, width, request.index, request.first_query + query(row), head(row)};
+  template <class T>
+  [[nodiscard]] T* at(const View<4>& view, int row) const {
+    return view.at<T>(request.index, request.first_query + query(row), head(row));
   }
 };
 
 /// The attention of some rows to some of their keys.
 struct Partial {
   Softmax* softmax;    ///< [row]
-  Matrix<float> sums;  ///< [row, column]: values times weights.
+  Matrix<float> sums;  ///< [row, column]: values times weights, in the order of `KeyMatrix`.
 
   Partial(Arena& arena, const Problem& problem)
-      : softmax(arena.take<Softmax>(block_rows)), sums(arena, most_rows(problem), problem.value_width) {}
+      : softmax(arena.take<Softmax>(block_rows)), sums(arena, most_rows(problem), padded_value_width(problem)) {}
 };
 
 /// One thread's scratch memory, and the steps that use it.
@@ -54,76 +49,66 @@ class Attention {
  public:
   Attention(Arena& arena, const Problem& problem)
       : p_(problem),
-        latent_panels_(cpu::panels_for(cpu::words_for<Word>(problem.value_width))),
-        depth_((latent_panels_ + cpu::panels_for(cpu::words_for<Word>(problem.rope_width))) * lanes),
-        query_rows_(arena, most_rows(problem), depth_),
-        queries_(arena, depth_, most_rows(problem)),
-        keys_(arena, block_keys, depth_),
-        values_(paired ? Matrix<Word>(arena, block_keys / 2, 2 * latent_panels_ * lanes) : keys_),
+        latent_words_(words_for<Word>(padded_value_width(problem))),
+        rope_words_(words_for<Word>(problem.rope_width)),
+        keys_(arena, problem),
+        query_rows_(arena, most_rows(problem), latent_words_ + rope_words_),
+        queries_(arena, latent_words_ + rope_words_, most_rows(problem)),
         scores_(arena, block_keys, most_rows(problem)),
-        weights_(arena, cpu::words_for<Word>(block_keys), most_rows(problem)) {}
+        weights_(arena, words_for<Word>(block_keys), most_rows(problem)) {}
 
   void attend(const Rows& rows, int first_key, int end_key, const Partial& partial) {
-    for (int row = 0; row < rows.count; ++row) {
-      load_row(query_rows_, row, rows.line(p_.q_latent, p_.value_width, row), rows.line(p_.q_rope, p_.rope_width, row));
-    }
-    cpu::transpose(queries_, query_rows_);
+    keys_.start(rows.request, rows.kv_head, first_key, end_key);
+    load_queries(rows);
     std::fill_n(partial.softmax, block_rows, Softmax{});
     partial.sums.clear();
 
     const int panels = cpu::panels_for(rows.count);
-    for (int first = first_key; first < end_key; first += block_keys) {
-      const int keys = std::min(block_keys, end_key - first);
-      load_keys(rows, first, keys, std::min(block_keys, end_key - first - keys));
-      cpu::multiply(keys_, queries_, {keys, panels, depth_, &prefetcher_},
-                    [scores = scores_, scale = p_.log2_scale](int key, int panel, Floats sum) {
-                      scores(key, panel) = scale * sum;
-                    });
+    for (int first = first_key; const int keys = keys_.next(); first += keys) {
+      score(keys, panels);
       mask(rows, first, keys);
       for (int panel = 0; panel < panels; ++panel) weigh(panel, keys, partial.softmax);
-      cpu::multiply(cpu::Transposed(weights_), values_,
-                    {rows.count, partial.sums.panels, cpu::words_for<Word>(keys), &prefetcher_},
-                    [sums = partial.sums, factors = factors_](int row, int panel, Floats sum) {
-                      sums(row, panel) = factors[row] * sums(row, panel) + sum;
-                    });
+      for (int group = 0; group < keys_.groups(); ++group) add_values(rows.count, keys, group, partial.sums);
     }
   }
 
  private:
-  static constexpr bool paired = cpu::values_in<Word> == 2;
-
-  // Each part is padded with zeros to whole vectors.
-  [[gnu::always_inline]] void load_row(Matrix<Word> matrix, int row, Line latent, Line rope) const {
-    matrix.load_row(row, latent, 0, latent_panels_);
-    matrix.load_row(row, rope, latent_panels_, matrix.panels);
+  // A thread often takes several pieces of the same rows in turn.
+  void load_queries(const Rows& rows) {
+    const std::array name{rows.request.index, rows.request.first_query, rows.kv_head, rows.first};
+    if (std::exchange(loaded_, name) == name) return;
+    query_rows_.clear();
+    const auto load_as = [&]<class T>() {
+      for (int row = 0; row < rows.count; ++row) {
+        const auto load = [&](const View<4>& view, int first_word, int width) {
+          const auto* codes = reinterpret_cast<const std::byte*>(rows.at<T>(view, row));
+          cpu::decode<Word, T>(&query_rows_(row, first_word / lanes), codes, width, query_rows_.stride());
+        };
+        load(p_.q_latent, 0, p_.value_width);
+        if (p_.rope_width > 0) load(p_.q_rope, latent_words_, p_.rope_width);
+      }
+    };
+    p_.fp8_queries() ? load_as.template operator()<e4m3>() : with_half_type(p_.q_latent.dtype, load_as);
+    cpu::transpose(queries_, query_rows_, rows.count);
   }
 
-  // Calls `visit(key - first, latent, rope)`.
-  template <class Visit>
-  void for_each_key(const Rows& rows, int first, int keys, Visit visit) const {
-    for (int key = 0; key < keys;) {
-      const int page = p_.page_of(rows.request, first + key);
-      for (int token = (first + key) % p_.pages.size; token < p_.pages.size && key < keys; ++token, ++key) {
-        visit(key, Line(p_.latent, p_.value_width, page, token, rows.kv_head),
-              Line(p_.rope, p_.rope_width, page, token, rows.kv_head));
-      }
+  void score(int keys, int panels) {
+    const float scale = p_.score_scale();
+    const int words = keys_.group_words();
+    cpu::multiply(keys_.rope(), queries_.from_row(latent_words_), {keys, panels, rope_words_, keys_.prefetcher()},
+                  [scores = scores_, scale](int key, int panel, Floats sum) { scores(key, panel) = scale * sum; });
+    for (int group = 0; group < keys_.groups(); ++group) {
+      float scales[block_keys];
+      for (int key = 0; key < block_keys; ++key) scales[key] = scale * keys_.scales(group)[key];
+      cpu::multiply(keys_.latent(group * words), queries_.from_row(group * words),
+                    {keys, panels, words, keys_.prefetcher()},
+                    [scores = scores_, scales = &scales[0]](int key, int panel, Floats sum) {
+                      scores(key, panel) += scales[key] * sum;
+                    });
     }
   }
 
-  void load_keys(const Rows& rows, int first, int keys, int upcoming_keys) {
-    for_each_key(rows, first, keys, [&](int key, Line latent, Line rope) {
-      load_row(keys_, key, latent, rope);
-      if constexpr (paired) {
-        if (key % 2 == 1 || key == keys - 1) cpu::pair_rows(values_, keys_, key / 2 * 2, key % 2 == 1);
-      }
-    });
-    prefetcher_.clear();
-    for_each_key(rows, first + keys, upcoming_keys, [&](int /*key*/, Line latent, Line rope) {
-      prefetcher_.add(latent);
-      prefetcher_.add(rope);
-    });
-  }
-
+  // Only dense calls have masks, and they leave no key out.
   void mask(const Rows& rows, int first, int keys) const {
     for (int key = std::max(p_.unmasked_keys(rows.request) - first, 0); key < keys; ++key) {
       for (int row = 0; row < rows.count; ++row) {
@@ -134,7 +119,7 @@ class Attention {
 
   // Turns one panel of scores into weights, and finds the factors for what its rows have summed so far.
   void weigh(int panel, int keys, Softmax* softmax) {
-    const Floats* scores = &scores_(0, panel);
+    Floats* scores = &scores_(0, panel);
     Floats top = cpu::broadcast(-infinity);
     for (int key = 0; key < keys; ++key) top = cpu::max(top, scores[key]);
 
@@ -145,27 +130,37 @@ class Attention {
     }
 
     Floats total{};
-    const auto weight = [&](int key) {
-      const Floats value = key < keys ? cpu::power_of_two(scores[key] - base) : Floats{};
-      total += value;
-      return value;
-    };
-    for (int k = 0; k < cpu::words_for<Word>(keys); ++k) weights_(k, panel) = cpu::word_of_rows<Word>(k, weight);
+    for (int key = 0; key < keys; ++key) total += scores[key] = cpu::power_of_two(scores[key] - base);
     for (int lane = 0; lane < lanes; ++lane) softmax[panel * lanes + lane].sum += total[lane];
   }
 
-  const Problem& p_;
-  int latent_panels_;
-  int depth_;  ///< Words in a row of queries or keys.
+  void add_values(int rows, int keys, int group, Matrix<float> sums) {
+    cpu::fill_down(weights_.first_panels(cpu::panels_for(rows)), keys,
+                   [scores = scores_, scales = keys_.scales(group)](int key, int panel) {
+                     return scales[key] * scores(key, panel);
+                   });
+    const int panels = keys_.group_words() * cpu::values_in<Word> / lanes;
+    cpu::for_each_tile_of<cpu::wide_panels>(
+        rows, group * panels, (group + 1) * panels,
+        [sums, weights = cpu::Transposed(weights_), values = keys_.latent(), depth = words_for<Word>(keys),
+         prefetcher = keys_.prefetcher(), factors = &factors_[0]](auto& tile) {
+          tile.add(weights, values, 0, depth, prefetcher);
+          tile.for_each(
+              [&](int row, int panel, Floats sum) { sums(row, panel) = factors[row] * sums(row, panel) + sum; });
+        });
+  }
 
+  const Problem& p_;
+  int latent_words_;
+  int rope_words_;
+  std::array<int, 4> loaded_ = {-1};  ///< Names the rows in `queries_`.
+
+  Keys<Word> keys_;
   Matrix<Word> query_rows_;  ///< [row, column]
   Matrix<Word> queries_;     ///< [column, row]
-  Matrix<Word> keys_;        ///< [key, column]
-  Matrix<Word> values_;      ///< The same values, but pairs run along keys.
-  Matrix<float> scores_;     ///< [key, row]
-  Matrix<Word> weights_;     ///< [key, row]
+  Matrix<float> scores_;     ///< [key, row], and then their weights.
+  Matrix<Word> weights_;     ///< [key, row]: those times one group's scales.
   float factors_[block_rows] = {};
-  cpu::Prefetcher prefetcher_;
 };
 
 }  // namespace tegula::mla::inline TEGULA_CPU_LEVEL

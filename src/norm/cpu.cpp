@@ -40,7 +40,7 @@ void run_forward(const Problem& p, const Resources& /*resources*/) {
   for_each_group(p, [&](int /*part*/, int row, int group) {
     Floats squares{};
     for_each_piece(p, row, group, [&](Channels /*at*/, const auto& piece) { squares += piece.squares(p); });
-    const float scale = p.scale(Channels::total(squares));
+    const float scale = p.scale(cpu::total(squares));
     for_each_piece(p, row, group, [&](Channels at, const auto& piece) { piece.write(p, at, row, scale); });
   });
 }
@@ -59,8 +59,8 @@ void run_backward(const BackwardProblem& p, const Resources& resources) {
       squares += piece.squares(p);
       products += piece.products(p, at);
     });
-    const float scale = p.scale(Channels::total(squares));
-    const float product = Channels::total(products);
+    const float scale = p.scale(cpu::total(squares));
+    const float product = cpu::total(products);
     for_each_piece(p, row, group, [&](Channels at, const auto& piece) {
       const Floats term = piece.write_gradients(p, at, row, scale, product, sums.line(part, 1));
       at.store_floats(sums.line(part, 0), at.load_floats(sums.line(part, 0)) + term);

@@ -59,8 +59,10 @@ enum class Pass : uint8_t {
 
 template <class Word>
 class Scan {
+  using State = ssd::State<Word>;
+
  public:
-  static DType operand_type(const Problem& problem) { return problem.x.dtype; }
+  static DType operand_type(const Problem& problem) { return ssd::operand_type(problem); }
 
   Scan(const Problem& problem, Arena& arena) : p_(problem), split_(problem) {
     const int64_t states = split_.by_window ? split_.tracks * split_.windows : split_.threads * split_.block_tracks;
@@ -80,10 +82,7 @@ class Scan {
       const std::span states(&states_[static_cast<size_t>(thread) * split_.block_tracks],
                              std::min(split_.block_tracks, split_.group_tracks - first));
       for (int window = 0; window < split_.windows; ++window) {
-        for (State& state : states.first(window > 0 ? states.size() : 0)) {
-          state.copy_to(state.base);
-          state.restart();
-        }
+        for (State& state : states.first(window > 0 ? states.size() : 0)) state.fold();
         scan_window(chunks_[thread], task / blocks * split_.group_tracks + first, states, window, Pass::whole);
       }
     });
@@ -137,7 +136,7 @@ class Scan {
       }
       const bool finishes = opened || pass != Pass::ahead;
       for (int token = run.begin; token < run.end; token += chunk_tokens) {
-        chunk.start(leader.row, leader.head / (p_.heads / p_.groups), token, std::min(chunk_tokens, run.end - token),
+        chunk.start({leader.row, token, std::min(chunk_tokens, run.end - token)}, leader.head / (p_.heads / p_.groups),
                     finishes);
         for_each_track([&](Track track, State& state) { chunk.scan(track, state); });
       }

@@ -67,7 +67,7 @@ class Task {
         if (carries) carried[v] = state;
         sum += state * C_[v];
       }
-      sums_[c / lanes][c % lanes] = total(sum);
+      sums_[c / lanes][c % lanes] = cpu::total(sum);
     }
   }
 
@@ -84,12 +84,6 @@ class Task {
   [[gnu::always_inline]] static Decay<Floats> decay_for(float step, Floats a) {
     const Floats exponent = step * a * log2_e;
     return decay_of(exponent, cpu::power_of_two(exponent));
-  }
-
-  [[gnu::always_inline]] static float total(Floats values) {
-    for (int left = lanes; left > 1; left /= 2)
-      values = cpu::interleave<0>(values, values) + cpu::interleave<1>(values, values);
-    return values[0];
   }
 
   const StepProblem& p_;

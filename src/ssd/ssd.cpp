@@ -21,11 +21,13 @@ const Operation<Problem> scan_kernels("ssd_scan",
                                       },
                                       cpu::kernels<Problem>());
 
-const Operation<BackwardProblem> backward_kernels("ssd_scan_backward", {
+const Operation<BackwardProblem> backward_kernels("ssd_scan_backward",
+                                                  {
 #if TEGULA_WITH_GPU
-                                                                           &backward_gpu,
+                                                      &backward_gpu,
 #endif
-                                                                       });
+                                                  },
+                                                  cpu::kernels<BackwardProblem>());
 
 class ScanChecks {
  public:

@@ -1,6 +1,7 @@
 """How the CPU kernels share work among threads. What they compute is tested with each operation."""
 
 import pytest
+import ssd_gradient_cases
 import torch
 
 import tegula
@@ -59,7 +60,20 @@ def test_windows_of_one_head_run_in_parallel(kernel, dtype, limit, heads, head_d
     out, *states = on_any_threads(lambda: scan(tegula.ssd_scan, pool.clone(), kernel=kernel))
     expected_out, *expected_states = scan(ssd_reference.ssd_scan, pool.double())
     assert error(out, expected_out) < limit
-    assert error(torch.cat(states), torch.cat(expected_states)) < 2e-5
+    assert error(torch.cat(states), torch.cat(expected_states)) < limit
+
+
+@pytest.mark.parametrize("kernel", LEVELS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_backward_pass_runs_in_rounds(kernel, dtype):
+    # A round's length follows the thread count. Sequences span rounds, start on an edge, are empty, or share a cell.
+    x, dt, A, B, C = scan_inputs(500, 12, 17, 33, dtype)
+    case = {"x": x, "dt": dt, "A": A, "B": B, "C": C, "z": torch.randn_like(x), "D": torch.randn(12, 17)}
+    case = ssd_gradient_cases.with_gradients(case, 6) | {"cu_seqlens": torch.tensor([0, 3, 10, 320, 320, 331, 500])}
+
+    found = on_any_threads(lambda: ssd_gradient_cases.run(case, kernel))
+    for name, expected in ssd_gradient_cases.expectation(case).items():
+        assert error(found[name], expected) < ssd_gradient_cases.tolerance(case, name), name
 
 
 def test_a_slow_decay_does_not_drift():
