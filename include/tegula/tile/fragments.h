@@ -43,6 +43,17 @@ TEGULA_DEVICE void load(Operand<T, Rows, Columns, Warps>& target, Tile source, i
   });
 }
 
+/// `load` for the right factor of `mma`. The result is the same, but NVIDIA GPUs need not move it between registers.
+template <Half T, int Rows, int Columns, class Tile>
+TEGULA_DEVICE void load_right(Operand<T, Rows, Columns>& target, Tile source, int row = 0, int column = 0) {
+  detail::check_part<T, Rows, Columns, Tile>();
+  static_assert(Columns % 16 == 0, "an operand is loaded 16 columns at a time");
+  detail::for_each_block<Rows, Columns / 16, 1>([&](int strip, int top, int block) {
+    uint32_t* words = &target.values[strip][detail::block_words * block];
+    detail::load_right_block(words, source, row + top, column + 16 * block);
+  });
+}
+
 /// The reverse of `load`.
 template <Half T, int Rows, int Columns, int Warps, class Tile>
 TEGULA_DEVICE void store(Tile target, const Operand<T, Rows, Columns, Warps>& source, int row = 0, int column = 0) {

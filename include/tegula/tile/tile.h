@@ -12,6 +12,7 @@
 #include "tegula/tile/packet.h"
 #include "tegula/tile/registers.h"
 #include "tegula/tile/shared.h"
+#include "tegula/tile/stash.h"
 #include "tegula/tile/team.h"
 #include "tegula/tile/transpose.h"
 #include "tegula/tile/warp.h"

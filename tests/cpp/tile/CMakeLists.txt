@@ -1,7 +1,8 @@
 # Each .cu test runs on the host target and on a GPU. The .cpp tests are about the host target itself.
 file(GLOB kernel_tests CONFIGURE_DEPENDS *_test.cu)
+file(GLOB hopper_tests CONFIGURE_DEPENDS sm90*_test.cu)
 set(portable_tests ${kernel_tests})
-list(FILTER portable_tests EXCLUDE REGEX "/sm90[^/]*$")
+list(REMOVE_ITEM portable_tests ${hopper_tests})
 file(GLOB host_tests CONFIGURE_DEPENDS *_test.cpp)
 
 # One translation unit for each target, since GoogleTest and the layer take longer to compile than any one test.
@@ -15,10 +16,15 @@ target_link_libraries(tile_host_tests PRIVATE GTest::gtest_main)
 add_test(NAME tile_host COMMAND tile_host_tests)
 
 if(TEGULA_CUDA)
-  add_executable(tile_tests ${kernel_tests})
-  target_link_libraries(tile_tests PRIVATE tegula_cuda_options GTest::gtest_main)
-  target_compile_options(tile_tests PRIVATE ${hopper_code})
-  add_test(NAME tile COMMAND tile_tests)
+  # Hopper runs the portable tests twice: with its own instructions, and from Ampere's PTX.
+  add_executable(tile_tests ${portable_tests})
+  target_compile_options(tile_tests PRIVATE -arch=sm_80 -DTEGULA_NEEDS_HOPPER=0)
+  add_executable(tile_sm90_tests ${kernel_tests})
+  target_compile_options(tile_sm90_tests PRIVATE ${hopper_code} -DTEGULA_NEEDS_HOPPER=1)
+  foreach(name tile tile_sm90)
+    target_link_libraries(${name}_tests PRIVATE tegula_cuda_options GTest::gtest_main)
+    add_test(NAME ${name} COMMAND ${name}_tests)
+  endforeach()
 elseif(TEGULA_HIP)
   add_executable(tile_tests)
   tegula_add_hip_sources(tile_tests ${portable_tests})

@@ -14,8 +14,9 @@ namespace harness {
 
 #ifdef __CUDACC__
 inline bool has_device() {
-  int devices = 0;
-  return cudaGetDeviceCount(&devices) == cudaSuccess && devices > 0;
+  int major = 0;
+  if (cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0) != cudaSuccess) return false;
+  return !TEGULA_NEEDS_HOPPER || major == 9;
 }
 
 // In whole pieces of 16 bytes, since compute-sanitizer counts a part-filled `copy_async` at its full size.
@@ -133,7 +134,7 @@ TEGULA_DEVICE void fill_tile(Tile tile, const typename Tile::Element* source) {
   load_async<Threads>(tile, Source{source, Tile::columns, Tile::rows, Tile::columns}, thread_index());
   commit_copies();
   wait_copies();
-#if !TEGULA_CDNA
+#if !TEGULA_CDNA && (!defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900)
   fence_shared_for_async();
 #endif
   sync_block();
@@ -150,7 +151,7 @@ TEGULA_DEVICE void drain_tile(typename Tile::Element* target, Tile tile) {
 class KernelTest : public testing::Test {
  protected:
   void SetUp() override {
-    if (!harness::has_device()) GTEST_SKIP() << "no GPU";
+    if (!harness::has_device()) GTEST_SKIP() << "no GPU that runs this";
   }
 };
 

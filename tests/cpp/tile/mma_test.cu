@@ -27,14 +27,14 @@ struct Chained {
     Operand<T, 32, 64> second;
     Accumulator<64, 32, 2> scores{};
     load(first, flipped<Flip>(left));
-    load(second, right);
+    load_right(second, right);
     mma(scores, first, second);
 
     Operand<T, 64, 32, 2> weights;
     Operand<T, 64, 32> values;
     Accumulator<64, 64, 2> sums{};
     generate(weights, [&](Row row, Column column) { return scores(row, column) / 16; });
-    load(values, transposed(right));
+    load_right(values, transposed(right));
     mma(sums, weights, values);
     for_each(sums, [&](int row, int column, float value) { store_global(out + row * 64 + column, value); });
   }
@@ -65,6 +65,31 @@ TYPED_TEST(ChainTest, EqualsPlainArithmetic) {
     }
   }
   for (size_t i = 0; i < out.size(); ++i) ASSERT_EQ(out[i], expected[i]) << i;
+}
+
+// A tile goes through shared memory and then through global memory.
+struct Stashes {
+  static constexpr int threads = warp_size;
+
+  float* aside;
+  float* out;
+
+  TEGULA_DEVICE void operator()() const {
+    Accumulator<32, 48> tiles[3];
+    for_each(tiles[0], [](int row, int column, float& value) { value = static_cast<float>(row * 48 + column); });
+    stash(shared_memory(), tiles[0]);
+    unstash(tiles[1], shared_memory());
+    stash(aside, tiles[1]);
+    unstash(tiles[2], aside);
+    for_each(tiles[2], [&](int row, int column, float value) { store_global(out + row * 48 + column, value); });
+  }
+};
+
+TEST_F(KernelTest, StashedTilesComeBack) {
+  const Buffer<float> aside(32 * 48);
+  const Buffer<float> out(32 * 48);
+  run_without_conflicts(Stashes{aside.data(), out.data()}, {.shared_bytes = 32 * 48 * 4});
+  for (size_t i = 0; i < out.size(); ++i) ASSERT_EQ(out[i], i);
 }
 
 }  // namespace

@@ -44,6 +44,11 @@ TEGULA_DEVICE void load_block(uint32_t* words, Tile tile, int row, int column) {
   words[1] = run[1];
 }
 
+template <class Tile>
+TEGULA_DEVICE void load_right_block(uint32_t* words, Tile tile, int row, int column) {
+  load_block(words, tile, row, column);
+}
+
 template <int Columns, class Tile>
 TEGULA_DEVICE void store_block(Tile tile, const uint32_t* words, int row, int column) {
   const auto run = std::bit_cast<Run<Tile>>(Vector<uint32_t, 2>{words[0], words[1]});

@@ -51,7 +51,7 @@ TEGULA_DEVICE void gather_direct(Tile target, RowAt row_at, int columns, int thr
       if (valid == Bytes) {
         arch::load_direct<Bytes>(stretch, source + column);
       } else {
-        copy_async<Bytes>(stretch + lane_index() * Bytes, source + column, valid);
+        copy_async<Bytes>(stretch + lane_index() * Bytes, valid > 0 ? source + column : source, valid);
       }
     });
   });

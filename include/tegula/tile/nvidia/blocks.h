@@ -9,8 +9,7 @@ constexpr int block_words = 4;  ///< A lane's share.
 
 // The 16 bytes that this lane points ldmatrix or stmatrix at, for the block at a corner.
 template <class Tile>
-TEGULA_DEVICE Shared matrix_row(Tile tile, int row, int column) {
-  const int lane = lane_index();
+TEGULA_DEVICE Shared matrix_row(Tile tile, int row, int column, int lane = lane_index()) {
   if constexpr (is_transposed<Tile>) {
     // Steps of 8 stored rows keep the swizzle, so all blocks of a strip share one address register.
     const Shared first = arch::opaque(tile.at(row + (lane & 8), (lane >> 4) * 8 + (lane & 7)));
@@ -55,7 +54,21 @@ TEGULA_DEVICE void load_block(uint32_t* words, Tile tile, int row, int column) {
   }
 }
 
-/// The reverse, for 16-bit elements. `Columns` is 8 for the left half of a block.
+/// The same for 16-bit elements, into the registers where a product wants its right factor. That takes words 0 and 2
+/// from neighbouring registers, so the middle two matrices change places.
+template <class Tile>
+TEGULA_DEVICE void load_right_block(uint32_t* words, Tile tile, int row, int column) {
+  const int lane = lane_index();
+  uint32_t loaded[4];
+  arch::load_matrices<is_transposed<Tile>>(
+      loaded, matrix_row(tile, row, column, (lane & 7) | (lane & 8) << 1 | (lane & 16) >> 1));
+  words[0] = loaded[0];
+  words[1] = loaded[2];
+  words[2] = loaded[1];
+  words[3] = loaded[3];
+}
+
+/// The reverse of `load_block`, for 16-bit elements. `Columns` is 8 for the left half of a block.
 template <int Columns, class Tile>
 TEGULA_DEVICE void store_block(Tile tile, const uint32_t* words, int row, int column) {
   arch::store_matrices<is_transposed<Tile>, Columns / 4>(matrix_row(tile, row, column), words);
