@@ -1,6 +1,7 @@
 // Tiles moved by TMA. One thread calls each function; the view is a member of the kernel object.
 #pragma once
 
+#include "tegula/math/half.h"
 #include "tegula/tile/barrier.h"
 #include "tegula/tile/global.h"
 #include "tegula/tile/shared.h"
@@ -25,7 +26,8 @@ struct TmaView {
       throw InvalidArgument("TmaView: the last stride must be 1, found " + std::to_string(tensor.strides[Rank - 1]));
     }
     constexpr int element_bytes = sizeof(typename Tile::Element);
-    TensorMapSpec spec{tensor.data, element_bytes, Rank, {}, {}, {}, Tile::swizzle_bytes};
+    TensorMapSpec spec{
+        tensor.data, element_bytes, Rank, {}, {}, {}, Tile::swizzle_bytes, std::same_as<typename Tile::Element, bf16>};
     for (int axis = 0; axis < Rank; ++axis) {
       const int inner_first = Rank - 1 - axis;
       spec.sizes[inner_first] = tensor.sizes[axis];
@@ -89,6 +91,14 @@ TEGULA_DEVICE void tma_store(const TmaView<Tile, Rank>& target, const int (&corn
                              Reuse reuse = Reuse::normal) {
   target.for_each_panel(source, corner,
                         [&](Shared panel, const int (&at)[Rank]) { arch::tma_store(target.map, at, panel, reuse); });
+}
+
+/// Like `tma_store`, but adds the tile to what the tensor holds, and rounds each sum.
+template <class Part, class Tile, int Rank>
+TEGULA_DEVICE void tma_add(const TmaView<Tile, Rank>& target, const int (&corner)[Rank], Part source) {
+  static_assert(std::same_as<typename Tile::Element, bf16>, "TMA's additions are wrapped for bfloat16");
+  target.for_each_panel(source, corner,
+                        [&](Shared panel, const int (&at)[Rank]) { arch::tma_add(target.map, at, panel); });
 }
 
 /// Copies of plain bytes, with no tile or swizzle. Addresses and sizes are multiples of 16.

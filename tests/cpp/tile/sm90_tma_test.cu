@@ -74,6 +74,34 @@ TYPED_TEST(TmaTest, LoadsZerosAndDropsStoresOutsideTheTensor) {
   }
 }
 
+struct TmaAddition {
+  using Tile = SharedTile<bf16, 8, 64>;
+  static constexpr int threads = warp_size;
+
+  TmaView<Tile, 2> target;
+  const bf16* terms;
+
+  TEGULA_DEVICE void operator()() const {
+    const Tile tile{shared_memory()};
+    fill_tile<threads>(tile, terms);
+    if (!elect_lane()) return;
+    tma_add(target, {2, 0}, tile);
+    commit_stores();
+    wait_stores_read();
+  }
+};
+
+TEST_F(KernelTest, TmaAddsInsideTheTensor) {
+  const Buffer<bf16> before(8 * 64, small_integers<bf16>(1));
+  const Buffer<bf16> sums(8 * 64, small_integers<bf16>(1));
+  const Buffer<bf16> terms(8 * 64, small_integers<bf16>(2));
+  run(TmaAddition{{{sums.data(), {8, 40}, {64, 1}}, 0}, terms.data()}, {.shared_bytes = TmaAddition::Tile::bytes});
+  for (int i = 0; i < 8 * 64; ++i) {
+    const float term = i >= 2 * 64 && i % 64 < 40 ? to_float(terms[i - 2 * 64]) : 0;
+    ASSERT_EQ(to_float(sums[i]), to_float(before[i]) + term) << i;
+  }
+}
+
 TEST_F(KernelTest, TmaViewsRefuseWhatTmaCannotMove) {
   using View = TmaView<SharedTile<int, 8, 8>, 2>;
   const Buffer<int> data(256);

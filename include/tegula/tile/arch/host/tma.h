@@ -1,6 +1,7 @@
 // The host's twin of sm90/tma.h. A transfer reads its source when it starts, and writes its target at the wait.
 #pragma once
 
+#include "tegula/math/half.h"
 #include "tegula/tile/arch/host/machine/barriers.h"
 #include "tegula/tile/arch/host/machine/global_memory.h"
 #include "tegula/tile/arch/host/tensor_map.h"
@@ -87,12 +88,24 @@ inline void start_store(void* target, std::vector<std::byte> data) {
   self->stores.push_back({static_cast<std::byte*>(target), std::move(data), self->store_groups.open()});
 }
 
-[[gnu::noinline]] inline void store_box(const arch::TensorMap& map, std::span<const int> at, Shared source) {
+inline void add_bf16(std::byte* sums, const std::byte* terms, size_t bytes) {
+  for (size_t at = 0; at < bytes; at += sizeof(bf16)) {
+    bf16 sum;
+    bf16 term;
+    std::memcpy(&sum, sums + at, sizeof(bf16));
+    std::memcpy(&term, terms + at, sizeof(bf16));
+    sum = from_float<bf16>(to_float(sum) + to_float(term));
+    std::memcpy(sums + at, &sum, sizeof(bf16));
+  }
+}
+
+[[gnu::noinline]] inline void store_box(const arch::TensorMap& map, std::span<const int> at, Shared source, bool adds) {
   const int bytes = box_bytes(map, at);
   if (const int least = std::ranges::min(at); least < 0) fault({"out of bounds: a TMA store starts at ", least});
   std::vector<std::byte> box = read_for_store(source, bytes, 128);
   swizzle_box(box, source, map.spec.swizzle_bytes);
   for_each_box_row(map.spec, at, bytes, [&](std::byte* row, size_t offset, size_t count) {
+    if (adds) add_bf16(&box[offset], row, count);
     start_store(row, {&box[offset], &box[offset] + count});
   });
 }
@@ -130,7 +143,12 @@ void tma_prefetch(const TensorMap& map, const int (&at)[Rank], Reuse /*reuse*/) 
 
 template <int Rank>
 void tma_store(const TensorMap& map, const int (&at)[Rank], Shared source, Reuse /*reuse*/) {
-  host::store_box(map, at, source);
+  host::store_box(map, at, source, false);
+}
+
+template <int Rank>
+void tma_add(const TensorMap& map, const int (&at)[Rank], Shared source) {
+  host::store_box(map, at, source, true);
 }
 
 inline void prefetch_tensor_map(const TensorMap& /*map*/) {}

@@ -21,8 +21,7 @@ TEGULA_DEVICE uint64_t cache_policy(Reuse reuse) {
 // Coordinates are always operands 0 to 4, so that one text serves every rank.
 #define TEGULA_TMA_RANK(rank, coordinates, name, modifiers, before, after, ...)                                     \
   if constexpr (Rank == (rank)) {                                                                                   \
-    asm volatile("cp.async.bulk." name "." #rank "d" modifiers " " before "[%5, {" coordinates "}]" after           \
-                 ";" ::"r"(at[0]),                                                                                  \
+    asm volatile(name "." #rank "d" modifiers " " before "[%5, {" coordinates "}]" after ";" ::"r"(at[0]),          \
                  "r"(at[1 % Rank]), "r"(at[2 % Rank]), "r"(at[3 % Rank]), "r"(at[4 % Rank]), "l"(&map), __VA_ARGS__ \
                  : "memory");                                                                                       \
   }
@@ -36,32 +35,37 @@ TEGULA_DEVICE uint64_t cache_policy(Reuse reuse) {
 /// Loads the box whose corner is `at`, contiguous axis first. Elements outside the tensor become zeros.
 template <int Rank>
 TEGULA_DEVICE void tma_load(Shared target, const TensorMap& map, const int (&at)[Rank], Shared barrier, Reuse reuse) {
-  TEGULA_TMA("tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint", "[%6], ", ", [%7], %8",
-             "r"(target.address), "r"(barrier.address), "l"(cache_policy(reuse)))
+  TEGULA_TMA("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint", "[%6], ",
+             ", [%7], %8", "r"(target.address), "r"(barrier.address), "l"(cache_policy(reuse)))
 }
 
 /// The same, into each block of the cluster whose bit is set in `blocks`, at the same target and barrier.
 template <int Rank>
 TEGULA_DEVICE void tma_multicast(Shared target, const TensorMap& map, const int (&at)[Rank], Shared barrier,
                                  uint16_t blocks, Reuse reuse) {
-  TEGULA_TMA("tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint",
-             "[%6], ", ", [%7], %8, %9", "r"(target.address), "r"(barrier.address), "h"(blocks),
-             "l"(cache_policy(reuse)))
+  TEGULA_TMA("cp.async.bulk.tensor",
+             ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint", "[%6], ",
+             ", [%7], %8, %9", "r"(target.address), "r"(barrier.address), "h"(blocks), "l"(cache_policy(reuse)))
 }
 
 /// Brings a box into L2.
 template <int Rank>
 TEGULA_DEVICE void tma_prefetch(const TensorMap& map, const int (&at)[Rank], Reuse reuse) {
-  TEGULA_TMA("prefetch.tensor", ".L2.global.L2::cache_hint", "", ", %6", "l"(cache_policy(reuse)))
+  TEGULA_TMA("cp.async.bulk.prefetch.tensor", ".L2.global.L2::cache_hint", "", ", %6", "l"(cache_policy(reuse)))
 }
 
 /// Stores a box. Elements outside the tensor are dropped.
 template <int Rank>
 TEGULA_DEVICE void tma_store(const TensorMap& map, const int (&at)[Rank], Shared source, Reuse reuse) {
   const uint64_t policy = cache_policy(reuse);
-  TEGULA_TMA("tensor", ".global.shared::cta.bulk_group.L2::cache_hint", "", ", [%6], %7", "r"(source.address),
-             "l"(policy))
+  TEGULA_TMA("cp.async.bulk.tensor", ".global.shared::cta.bulk_group.L2::cache_hint", "", ", [%6], %7",
+             "r"(source.address), "l"(policy))
 }
+
+/// Adds a box to the tensor.
+template <int Rank>
+TEGULA_DEVICE void tma_add(const TensorMap& map, const int (&at)[Rank], Shared source){
+    TEGULA_TMA("cp.reduce.async.bulk.tensor", ".global.shared::cta.add.bulk_group", "", ", [%6]", "r"(source.address))}
 #undef TEGULA_TMA
 #undef TEGULA_TMA_RANK
 

@@ -1,0 +1,46 @@
+// Sums over the copies of a register vector that leave each total with few lanes, and so need few shuffles.
+#pragma once
+
+#include "tegula/tile/registers.h"
+
+namespace tegula::tile {
+
+/// The total that `scatter_sums` leaves with one lane.
+struct Scattered {
+  float value;
+  int index;           ///< Of its row or column.
+  bool is_first_copy;  ///< True in one lane of those that get this total.
+};
+
+/// Like `reduce_copies` with `Sum`, where each total is wanted only once. In each exchange a lane gives away half of
+/// its values, so the vector's slots are a power of two, and no more than its copies.
+template <class Map>
+TEGULA_DEVICE Scattered scatter_sums(RegisterVector<Map> parts) {
+  static_assert(std::has_single_bit(unsigned{Map::slots}) && Map::slots <= 1 << std::popcount(unsigned{Map::peers}),
+                "scatter_sums needs a power of two of values a lane, and at least as many lanes with copies");
+  int count = Map::slots;
+  int slot = 0;
+  int copies = 0;
+  TEGULA_UNROLL
+  for (int bit = 1; bit < warp_size; bit *= 2) {
+    if ((Map::peers & bit) == 0) continue;
+    if (count == 1) {
+      parts.values[0] += shuffle_xor(parts.values[0], bit);
+      copies |= bit;
+      continue;
+    }
+    count /= 2;
+    const bool keeps_upper = (lane_index() & bit) != 0;
+    slot += keeps_upper ? count : 0;
+    TEGULA_UNROLL
+    for (int i = 0; i < Map::slots / 2; ++i) {
+      if (i >= count) break;
+      const float lower = parts.values[i];
+      const float upper = parts.values[i + count];
+      parts.values[i] = (keeps_upper ? upper : lower) + shuffle_xor(keeps_upper ? lower : upper, bit);
+    }
+  }
+  return {parts.values[0], Map::at(slot), (lane_index() & copies) == 0};
+}
+
+}  // namespace tegula::tile
