@@ -30,6 +30,7 @@ struct BackwardProblem : Problem {
   }
 };
 
+extern const Kernel<BackwardProblem> backward_sm90;
 extern const Kernel<BackwardProblem> backward_gpu;
 
 }  // namespace tegula::ssd

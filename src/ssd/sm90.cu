@@ -52,19 +52,11 @@ void launch_passes(const Problem& problem, const Schedule& schedule, Workspace w
   launch_pass(output, schedule.output_items(), resources);
 }
 
-// States move two elements at a time.
-bool has_aligned_pairs(const Pool& pool) {
-  const View<4>& states = pool.states;
-  if (!states) return true;
-  return states.strides[3] == 1 && (states.strides[0] | states.strides[1] | states.strides[2]) % 2 == 0 &&
-         reinterpret_cast<uintptr_t>(states.data) % (size_t{2} * size_of(states.dtype)) == 0;
-}
-
 bool supports(const Problem& problem, const DeviceInfo& device) {
   return device.capability == 90 && problem.x.dtype != DType::f32 && problem.head_dim % 8 == 0 &&
          problem.state % 8 == 0 && problem.state <= 256 && can_schedule(problem) &&
-         TokenTensor::per_head(problem, problem.out).suits_tma() && has_aligned_pairs(problem.initial) &&
-         has_aligned_pairs(problem.final) && has_aligned_pairs(problem.saved);
+         TokenTensor::per_head(problem, problem.out).suits_tma() && has_aligned_pairs(problem.initial.states) &&
+         has_aligned_pairs(problem.final.states) && has_aligned_pairs(problem.saved.states);
 }
 
 size_t workspace_bytes(const Problem& problem, const DeviceInfo& device) {

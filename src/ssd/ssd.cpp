@@ -23,6 +23,9 @@ const Operation<Problem> scan_kernels("ssd_scan",
 
 const Operation<BackwardProblem> backward_kernels("ssd_scan_backward",
                                                   {
+#if TEGULA_WITH_SM90
+                                                      &backward_sm90,
+#endif
 #if TEGULA_WITH_GPU
                                                       &backward_gpu,
 #endif

@@ -64,7 +64,7 @@ class Scanner {
     const Workspace& workspace = block_.workspace;
     if ((flags & Span::starts_from_pool) != 0) {
       // The summary pass keeps a copy, since the output pass may overwrite the slot before it has read it.
-      PoolState::of(problem, problem.initial, slots.initial, head, channel).load(state_);
+      PoolState::of(problem, problem.initial.states, slots.initial, head, channel).load(state_);
       if (!Block::has_output) PieceState<state_size>(workspace.copies, slots.piece + slab_).store(state_);
     } else if (Block::has_output && (flags & Span::starts_from_copy) != 0) {
       PieceState<state_size>(workspace.copies, slots.piece + slab_).add_to(state_, 1);
@@ -86,8 +86,8 @@ class Scanner {
       for (int target = 0; target < 2; ++target) {
         const int slot = target == 0 ? slots.final : slots.saved;
         if (slot == no_slot) continue;
-        PoolState::of(problem, target == 0 ? problem.final : problem.saved, slot, block_.schedule.head_of(slab),
-                      block_.schedule.channel_of(slab))
+        PoolState::of(problem, (target == 0 ? problem.final : problem.saved).states, slot,
+                      block_.schedule.head_of(slab), block_.schedule.channel_of(slab))
             .store(state_);
       }
     } else {

@@ -50,6 +50,13 @@ struct SlabState {
   }
 };
 
+/// States move two elements at a time.
+inline bool has_aligned_pairs(const View<4>& states) {
+  if (!states) return true;
+  return states.strides[3] == 1 && (states.strides[0] | states.strides[1] | states.strides[2]) % 2 == 0 &&
+         reinterpret_cast<uintptr_t>(states.data) % (size_t{2} * size_of(states.dtype)) == 0;
+}
+
 /// A slab of one slot. Rows are contiguous, aligned to two elements, and a multiple of eight long.
 struct PoolState {
   void* data;
@@ -58,8 +65,7 @@ struct PoolState {
   int rows;
   int columns;
 
-  TEGULA_DEVICE static PoolState of(const Problem& problem, const Pool& pool, int slot, int head, int channel) {
-    const View<4>& states = pool.states;
+  TEGULA_DEVICE static PoolState of(const Problem& problem, const View<4>& states, int slot, int head, int channel) {
     void* data = states.dtype == DType::f32 ? static_cast<void*>(states.at<float>(slot, head, channel))
                                             : states.at<bf16>(slot, head, channel);
     return {data, states.strides[2], states.dtype, problem.head_dim - channel, problem.state};

@@ -131,7 +131,7 @@ class Weigher {
 
     if ((chunks_.span.flags & Span::starts_from_pool) != 0 && slab_ < unit.slabs) {
       const int channel = block_.schedule.channel_of(unit.first_slab + slab_);
-      PoolState::of(problem, problem.initial, chunks_.command().slots().initial, head, channel).prefetch();
+      PoolState::of(problem, problem.initial.states, chunks_.command().slots().initial, head, channel).prefetch();
     }
 
     constexpr int batch_tokens = weighing_batch * chunk_tokens;

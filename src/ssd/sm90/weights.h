@@ -26,9 +26,10 @@ struct TokenValues {
 
   Shared base;
 
-  [[nodiscard]] TEGULA_DEVICE Shared at(unsigned token) const {
-    return base + static_cast<int>(sizeof(float) * ((token & ~14U) | (token & 6U) << 1 | (token & 8U) >> 2));
+  TEGULA_DEVICE static int offset(unsigned token) {
+    return static_cast<int>(sizeof(float) * ((token & ~14U) | (token & 6U) << 1 | (token & 8U) >> 2));
   }
+  [[nodiscard]] TEGULA_DEVICE Shared at(unsigned token) const { return base + offset(token); }
 
   /// This lane's four of one square.
   template <class Values = Four>

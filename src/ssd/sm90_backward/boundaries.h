@@ -1,0 +1,278 @@
+// The second kernel of the backward pass finds the state before each run, and the gradient of the state after it. With
+// c the running sum of log2 decays and d the steps, the two are one recurrence in opposite directions:
+//
+//   state after     = state before   * 2^c[last] + (x * d * 2^(c[last] - c)) x B
+//   gradient before = gradient after * 2^c[last] + (dy * 2^c) x C
+//
+// A block takes one or two slabs of a row, in one direction, through a ring of stages with one run each:
+//
+//   loader -> loaded -> weighers -> weighed -> scanners -> done -> storer -> freed -> loader
+#pragma once
+
+#include "tegula/math/split_factor.h"
+
+#include "ssd/sm90/state.h"
+#include "ssd/sm90_backward/frames.h"
+
+namespace tegula::ssd::sm90::backward {
+
+template <int State>
+struct Boundaries {
+  static constexpr int threads = (1 + max_width) * warpgroup_size;
+  static constexpr int max_stages = 6;
+
+  using GroupTile = SharedTile<bf16, frame_tokens, State>;
+
+  // Index 0 is for the states, and 1 for their gradients.
+  FrameView slab_inputs[2];   ///< x and dy
+  FrameView group_inputs[2];  ///< B and C
+  StateView<State> entries;
+  StateView<State> dx;
+  BackwardProblem problem;
+  Frames frames;
+  int width;
+  int stages;
+
+  [[nodiscard]] TEGULA_HOST_DEVICE int group_slabs() const {
+    return problem.heads / problem.groups * frames.head_slabs;
+  }
+  [[nodiscard]] TEGULA_HOST_DEVICE int group_units() const { return ceil_div(group_slabs(), width); }
+  [[nodiscard]] TEGULA_HOST_DEVICE int units() const { return problem.batch * problem.groups * group_units(); }
+
+  /// Lays out as many stages as fit, and returns the shared memory that the block needs.
+  int lay_out(int available_bytes) {
+    stages = std::min(int{max_stages}, (available_bytes - control_bytes) / stage_bytes());
+    return control_bytes + stages * stage_bytes();
+  }
+
+  TEGULA_DEVICE void operator()() const {
+    const int warp = warp_index();
+    const Walk walk = find_walk();
+    if (thread_index() == 0) {
+      loaded().init(stages, 1);
+      weighed().init(stages, walk.unit.slabs);
+      done().init(stages, walk.unit.slabs * warpgroup_warps);
+      freed().init(stages, 1);
+      fence_shared_for_async();
+    }
+    sync_block();
+    wait_for_previous_grid();
+    allow_next_grid();
+    if (warp == 0) return load_stages(walk);
+    if (warp == 1) return store_stages(walk);
+    const int slab = warp < warpgroup_warps ? warp - 2 : warp / warpgroup_warps - 1;
+    if (slab >= walk.unit.slabs) return;
+    warp < warpgroup_warps ? weigh_stages(walk, slab) : scan_stages(walk, slab);
+  }
+
+ private:
+  struct Walk {
+    Unit unit;
+    int reversed;
+  };
+
+  // The small things of a stage.
+  struct Notes {
+    static constexpr int slab_bytes = FrameWeights::bytes + FrameWeights::vector_bytes + 16;
+    static constexpr int bytes = 48 + max_width * slab_bytes;
+
+    Shared base;
+
+    [[nodiscard]] TEGULA_DEVICE Shared run() const { return base; }
+    [[nodiscard]] TEGULA_DEVICE Shared ends() const { return base + 16; }
+    [[nodiscard]] TEGULA_DEVICE Shared token() const { return base + 32; }  ///< The frame's first.
+    [[nodiscard]] TEGULA_DEVICE Shared is_last() const { return base + 36; }
+    [[nodiscard]] TEGULA_DEVICE FrameWeights weights(int slab) const { return {base + 48 + slab * slab_bytes}; }
+
+    /// What multiplies x or dy; two tokens share a `SplitFactor`.
+    [[nodiscard]] TEGULA_DEVICE TokenValues intake(int slab) const {
+      return {weights(slab).base + FrameWeights::bytes};
+    }
+    [[nodiscard]] TEGULA_DEVICE Shared decay(int slab) const { return intake(slab).base + FrameWeights::vector_bytes; }
+  };
+
+  static constexpr int notes_offset = 4 * max_stages * Barrier::bytes;
+  static constexpr int control_bytes = round_up(notes_offset + max_stages * Notes::bytes, 1024);
+
+  TEGULA_DEVICE static StageBarriers barriers(int index) {
+    return {shared_memory() + index * max_stages * Barrier::bytes};
+  }
+  TEGULA_DEVICE static StageBarriers loaded() { return barriers(0); }
+  TEGULA_DEVICE static StageBarriers weighed() { return barriers(1); }
+  TEGULA_DEVICE static StageBarriers done() { return barriers(2); }
+  TEGULA_DEVICE static StageBarriers freed() { return barriers(3); }
+  TEGULA_DEVICE static Notes notes(Cursor at) { return {shared_memory() + notes_offset + at.stage * Notes::bytes}; }
+  TEGULA_DEVICE static bool is_last(Cursor at) { return shuffle(load_shared<int>(notes(at).is_last()), 0) != 0; }
+
+  [[nodiscard]] TEGULA_HOST_DEVICE int stage_bytes() const { return GroupTile::bytes + width * FrameTile::bytes; }
+  [[nodiscard]] TEGULA_DEVICE GroupTile group_tile(Cursor at) const {
+    return {shared_memory() + control_bytes + at.stage * stage_bytes()};
+  }
+  [[nodiscard]] TEGULA_DEVICE FrameTile slab_tile(Cursor at, int slab) const {
+    return {group_tile(at).base + GroupTile::bytes + slab * FrameTile::bytes};
+  }
+
+  /// The state leaves from where x or dy came in.
+  [[nodiscard]] TEGULA_DEVICE StateTile<State> state_tile(Cursor at, int slab) const {
+    return {slab_tile(at, slab).base};
+  }
+
+  [[nodiscard]] TEGULA_DEVICE Walk find_walk() const {
+    const int index = block_index() % units();
+    const int skipped = index % group_units() * width;
+    const int group = index / group_units() % problem.groups;
+    return {{index / group_units() / problem.groups, group, group * group_slabs() + skipped,
+             smaller(width, group_slabs() - skipped)},
+            block_index() / units()};
+  }
+
+  [[nodiscard]] TEGULA_DEVICE int head_of(Walk walk, int slab) const {
+    return (walk.unit.first_slab + slab) / frames.head_slabs;
+  }
+  [[nodiscard]] TEGULA_DEVICE int channel_of(Walk walk, int slab) const {
+    return (walk.unit.first_slab + slab) % frames.head_slabs * slab_channels;
+  }
+
+  TEGULA_DEVICE void load_stages(Walk walk) const {
+    Cursor at;
+    for (int turn = 0; turn < frames.per_row; ++turn) {
+      const int place = walk.reversed != 0 ? frames.per_row - 1 - turn : turn;
+      const int runs = frames.runs_in(walk.unit.row * frames.per_row + place);
+      for (int run = 0; run < runs; ++run, at.advance(stages)) {
+        freed().wait_previous_turn(at);
+        if (!elect_lane()) continue;
+        const bool last = turn == frames.per_row - 1 && run == runs - 1;
+        store_shared(notes(at).token(), Vector<int, 2>{{place * frame_tokens, last ? 1 : 0}});
+        load_stage(walk, at, place, walk.reversed != 0 ? runs - 1 - run : run);
+      }
+    }
+  }
+
+  TEGULA_DEVICE void load_stage(Walk walk, Cursor at, int place, int run) const {
+    const Unit unit = walk.unit;
+    const int frame = unit.row * frames.per_row + place;
+    const int token = place * frame_tokens;
+    const Barrier barrier = loaded()[at];
+    barrier.arrive_and_expect(int{sizeof(FrameRun) + sizeof(RunEnds)} + GroupTile::bytes +
+                              unit.slabs * (FrameTile::bytes + FrameWeights::bytes));
+    TEGULA_UNROLL
+    for (int slab = 0; slab < max_width; ++slab) {
+      if (slab >= unit.slabs) break;
+      const int head = head_of(walk, slab);
+      tma_load(slab_tile(at, slab), slab_inputs[walk.reversed], {unit.row, token, head, channel_of(walk, slab)},
+               barrier);
+      bulk_load(notes(at).weights(slab).base, frames.weights_of(problem, frame, head), FrameWeights::bytes, barrier);
+    }
+    tma_load(group_tile(at), group_inputs[walk.reversed], {unit.row, token, unit.group, 0}, barrier);
+    bulk_load(notes(at).run(), frames.runs + frames.run_index(frame, run), sizeof(FrameRun), barrier);
+    bulk_load(notes(at).ends(), frames.ends + frames.run_index(frame, run), sizeof(RunEnds), barrier);
+  }
+
+  TEGULA_DEVICE void weigh_stages(Walk walk, int slab) const {
+    Cursor at;
+    for (bool last = false; !last; at.advance(stages)) {
+      loaded().wait(at);
+      last = is_last(at);
+      const auto run = load_shared<FrameRun>(notes(at).run());
+      const FrameWeights weights = notes(at).weights(slab);
+      const LaneTokens log_decay = load_lane_tokens(weights.log_decay());
+      const LaneTokens step = load_lane_tokens(weights.step());
+      const auto total = load_shared<float>(weights.log_decay().at(run.end - 1));
+      const auto intake = [&](int i) {
+        const float value =
+            walk.reversed != 0 ? power_of_two(log_decay[i]) : step[i] * power_of_two(total - log_decay[i]);
+        return lane_token(i) >= run.begin && lane_token(i) < run.end ? value : 0;
+      };
+      TEGULA_UNROLL
+      for (int i = 0; i < lane_tokens; i += 2) {
+        store_shared(notes(at).intake(slab).at(lane_token(i)), SplitFactor<bf16>::of(intake(i), intake(i + 1)));
+      }
+      if (lane_index() == 0) store_shared(notes(at).decay(slab), power_of_two(total));
+      if (run.end - run.begin < frame_tokens) {
+        clear_outside<warp_size>(slab_tile(at, slab), run.begin, run.end, lane_index());
+        if (slab == 0) clear_outside<warp_size>(group_tile(at), run.begin, run.end, lane_index());
+        fence_shared_for_async();
+      }
+      weighed()[at].arrive_warp();
+    }
+  }
+
+  TEGULA_DEVICE void scan_stages(Walk walk, int slab) const {
+    const bool reversed = walk.reversed != 0;
+    const auto state_in = [&](const View<4>& states, int slot) {
+      return PoolState::of(problem, states, slot, head_of(walk, slab), channel_of(walk, slab));
+    };
+    SlabState<State> state = {};
+    Cursor at;
+    for (bool last = false; !last; at.advance(stages)) {
+      weighed().wait(at);
+      last = is_last(at);
+      const auto ends = load_shared<RunEnds>(notes(at).ends());
+      if ((reversed ? ends.closes : ends.opens) != 0) {
+        fill(state.parts[0], 0);
+        const int slot = reversed ? ends.final_slot : ends.initial_slot;
+        if (slot != no_slot) state_in(reversed ? problem.final.states : problem.initial.states, slot).load(state);
+      }
+      scan_run(state, at, slab);
+      done()[at].arrive_warp();
+      if (reversed && problem.dinitial && ends.initial_slot != no_slot) {
+        state_in(problem.dinitial, ends.initial_slot).store(state);
+      }
+    }
+  }
+
+  // Each warp overwrites only the channels that it alone has read. The storer fences these stores for TMA.
+  TEGULA_DEVICE void scan_run(SlabState<State>& state, Cursor at, int slab) const {
+    Operand<bf16, slab_channels, frame_tokens, warpgroup_warps> tokens;
+    load(tokens, transposed(slab_tile(at, slab)));
+    const auto decay = load_shared<float>(notes(at).decay(slab));
+    Vector<SplitFactor<bf16>, 2> factors[frame_tokens / mask_square];
+    TEGULA_UNROLL
+    for (int index = 0; index < frame_tokens / mask_square; ++index) {
+      factors[index] = notes(at).intake(slab).template square<Vector<SplitFactor<bf16>, 2>>(index);
+    }
+    TEGULA_UNROLL
+    for (int column = 0; column < State; column += mask_square) {
+      Operand<bf16, slab_channels, mask_square, warpgroup_warps> rounded;
+      convert(rounded, state.parts[0], column);
+      store(transposed(state_tile(at, slab)), rounded, 0, column);
+    }
+    state.scale(decay);
+    tokens.template for_each<2>([&](Row row, Column token) {
+      uint32_t& pair = tokens.values[0][tokens.index(row, token) / 2];
+      pair = factors[token.slot / 4][token.slot / 2 % 2].times(pair);
+    });
+    start_product(state.parts[0], tokens, group_tile(at));
+    commit_products();
+    state.await();
+  }
+
+  TEGULA_DEVICE void store_stages(Walk walk) const {
+    Cursor at;
+    for (bool last = false; !last; at.advance(stages)) {
+      done().wait(at);
+      last = is_last(at);
+      const auto run = load_shared<FrameRun>(notes(at).run());
+      const int entry = walk.reversed != 0 ? run.gradient_entry : run.state_entry;
+      const int token = load_shared<int>(notes(at).token());
+      fence_shared_for_async();
+      sync_warp();
+      if (!elect_lane()) continue;
+      TEGULA_UNROLL
+      for (int slab = 0; slab < max_width; ++slab) {
+        if (slab >= walk.unit.slabs || entry == no_entry) break;
+        const int head = head_of(walk, slab);
+        if (entry == entry_in_dx) {
+          tma_store(dx, {walk.unit.row, token, head, channel_of(walk, slab)}, state_tile(at, slab));
+        } else {
+          tma_store(entries, {entry, 0, head, channel_of(walk, slab)}, state_tile(at, slab));
+        }
+      }
+      commit_stores();
+      wait_stores_read();
+      freed()[at].arrive();
+    }
+  }
+};
+
+}  // namespace tegula::ssd::sm90::backward

@@ -1,0 +1,131 @@
+// The finisher warp turns each head's `TokenSums` into ddt, and into the frame's `HeadSums`.
+//
+// A token's decay scales everything that passes it: from the start or an earlier token, to itself, a later token or the
+// end. Its gradient is the sum of just those terms. Only W is added where it arrives and taken off again where it set
+// out, and it has the same float32 value both times. What goes from a token to itself, which under harsh decay dwarfs
+// all the rest, is never in the sum.
+#pragma once
+
+#include "ssd/sm90_backward/block.h"
+
+namespace tegula::ssd::sm90::backward {
+
+template <class Block>
+class Finisher {
+ public:
+  TEGULA_DEVICE explicit Finisher(const Block& block) : block_(block) {}
+
+  TEGULA_DEVICE void run() {
+    Cursor at;
+    block_.for_each_run([&](const Item& item, const FrameRun& run) {
+      block_.for_each_slab(item, at, [&](int head, int channel) {
+        Block::done().wait(at);
+        add_slab(at);
+        if (channel + slab_channels >= block_.problem.head_dim) finish_head(item, run, head);
+      });
+      Block::group_freed()[{}].arrive_warp();
+    });
+  }
+
+ private:
+  // Calls `add(i, value)` for each of this lane's tokens.
+  template <class Add>
+  TEGULA_DEVICE static void with_own(SharedArray<float> values, Add add) {
+    const auto own = load_shared<LaneTokens>(values.at(lane_token(0)));
+    TEGULA_UNROLL
+    for (int i = 0; i < lane_tokens; ++i) add(i, own[i]);
+  }
+
+  TEGULA_DEVICE static float sum_below(float value) {
+    const float below = shuffle_up(prefix_sum(value), 1);
+    return lane_index() > 0 ? below : 0;
+  }
+
+  TEGULA_DEVICE static float sum_above(float value) {
+    const int mirror = warp_size - 1 - lane_index();
+    return shuffle(sum_below(shuffle(value, mirror)), mirror);
+  }
+
+  TEGULA_DEVICE void add_slab(Cursor at) {
+    const TokenSums sums = Block::sums(at);
+    LaneTokens decay;  // The gradient of each log decay.
+    with_own(Block::diagonal_dots(), [&](int i, float dot) { decay[i] = dot; });
+    with_own(sums.to_itself(), [&](int i, float value) {
+      dstep_[i] += value * decay[i];
+      dskip_ += value;
+    });
+
+    // What arrives at a token counts for its decay and all before it.
+    const LaneTokens step = load_lane_tokens(Block::weights(at).step());
+    with_own(sums.to_later(), [&](int i, float value) {
+      dstep_[i] += value;
+      decay[i] = -step[i] * value;
+    });
+    const auto add = [&](int i, float value) { decay[i] += value; };
+    TEGULA_UNROLL
+    for (int warp = 0; warp < warpgroup_warps; ++warp) with_own(sums.from_earlier(warp), add);
+    with_own(sums.from_start(), add);
+    TEGULA_UNROLL
+    for (int i = lane_tokens - 1; i > 0; --i) decay[i - 1] += decay[i];
+    const float arriving = decay[0];
+
+    // What leaves for the end counts for the decays of all later tokens.
+    float leaving = 0;
+    with_own(sums.to_end(), [&](int i, float value) {
+      dstep_[i] += value;
+      decay[i] += leaving;
+      leaving += step[i] * value;
+    });
+    const auto through = load_shared<Vector<float, warpgroup_warps>>(sums.start_to_end().base);
+    float others = (through[0] + through[1]) + (through[2] + through[3]);
+    const auto a = load_shared<float>(Block::weights(at).rate());
+    Block::freed()[at].arrive_warp();
+
+    others += sum_above(arriving) + sum_below(leaving);
+    TEGULA_UNROLL
+    for (int i = 0; i < lane_tokens; ++i) {
+      dstep_[i] += a * (decay[i] + others);
+      da_ += step[i] * (decay[i] + others);
+    }
+  }
+
+  TEGULA_DEVICE void finish_head(const Item& item, const FrameRun& run, int head) {
+    const BackwardProblem& problem = block_.problem;
+    const LaneTokens slopes = load_global(block_.frames.slopes_of(problem, item.frame, head));
+    HeadSums sums{.a = reduce_lanes(da_, Sum{}), .skip = reduce_lanes(dskip_, Sum{})};
+    const auto write = [&](auto* ddt) {
+      ddt += problem.ddt.offset(item.row, item.token + lane_token(0), head);
+      TEGULA_UNROLL
+      for (int i = 0; i < lane_tokens; ++i, ddt += problem.ddt.strides[1]) {
+        if (lane_token(i) < run.begin || lane_token(i) >= run.end) continue;
+        const float old = block_.adds ? to_float(load_global(ddt)) : 0;
+        store_global(ddt, from_float<std::remove_pointer_t<decltype(ddt)>>(old + slopes[i] * dstep_[i]));
+        sums.bias += slopes[i] * dstep_[i];
+      }
+    };
+    if (problem.ddt.dtype == DType::bf16) write(problem.ddt.at<bf16>());
+    if (problem.ddt.dtype == DType::f16) write(problem.ddt.at<f16>());
+    if (problem.ddt.dtype == DType::f32) write(problem.ddt.at<float>());
+    sums.bias = reduce_lanes(sums.bias, Sum{});
+
+    // The frame's earlier runs were this lane's too.
+    if (lane_index() == 0) {
+      HeadSums* target = block_.head_sums + int64_t{item.frame} * problem.heads + head;
+      if (block_.adds) sums.skip = 0;
+      if (block_.adds || run.begin > 0) sums += load_global(target);
+      store_global(target, sums);
+    }
+    dstep_ = {};
+    da_ = 0;
+    dskip_ = 0;
+  }
+
+  const Block& block_;
+
+  // Of the head's slabs so far, and this lane's tokens.
+  LaneTokens dstep_ = {};
+  float da_ = 0;
+  float dskip_ = 0;
+};
+
+}  // namespace tegula::ssd::sm90::backward

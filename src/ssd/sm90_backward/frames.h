@@ -1,0 +1,125 @@
+// What the kernels of the Hopper backward pass leave for each other in the workspace. Rows are cut into frames of 128
+// tokens, on a grid that ignores sequences, and a frame into runs of one sequence each.
+#pragma once
+
+#include "ssd/backward_problem.h"
+#include "ssd/sm90/weights.h"
+
+namespace tegula::ssd::sm90::backward {
+
+constexpr int half_tokens = chunk_tokens;
+constexpr int frame_tokens = 2 * half_tokens;
+
+/// Places of a state other than an entry of the workspace. TMA reads zeros at `no_entry`.
+constexpr int no_entry = -1;
+constexpr int entry_in_dx = -2;  ///< Where the frame's own dx goes later, with the state's axis for the tokens'.
+
+/// A run that is not empty.
+struct alignas(16) FrameRun {
+  int begin;  ///< Counted from the frame's start, as is `end`.
+  int end;
+  int state_entry;     ///< The state before the run.
+  int gradient_entry;  ///< The gradient of the state after it.
+};
+
+/// What the boundary pass needs besides.
+struct alignas(16) RunEnds {
+  int opens;
+  int closes;
+  int initial_slot;
+  int final_slot;
+};
+
+/// What dt makes of one frame of one head, in the order of `TokenValues`. Tokens past the row's end have steps of 0.
+struct FrameWeights {
+  static constexpr int vector_bytes = frame_tokens * sizeof(float);
+  static constexpr int bytes = 2 * vector_bytes + 16;
+
+  Shared base;
+
+  /// The running sum of log2 decays, from the start of each token's run.
+  [[nodiscard]] TEGULA_DEVICE TokenValues log_decay() const { return {base}; }
+  [[nodiscard]] TEGULA_DEVICE TokenValues step() const { return {base + vector_bytes}; }
+  [[nodiscard]] TEGULA_DEVICE Shared skip() const { return base + 2 * vector_bytes; }  ///< D, if a head has just one.
+  [[nodiscard]] TEGULA_DEVICE Shared rate() const { return skip() + 4; }               ///< A
+};
+
+/// One frame's share of dA, ddt_bias and dD, for one head.
+struct alignas(16) HeadSums {
+  float a = 0;
+  float bias = 0;
+  float skip = 0;
+
+  TEGULA_DEVICE void operator+=(const HeadSums& other) {
+    a += other.a;
+    bias += other.bias;
+    skip += other.skip;
+  }
+};
+
+/// A warp holds a value for each token of a frame as four neighbours a lane.
+constexpr int lane_tokens = frame_tokens / warp_size;
+using LaneTokens = Vector<float, lane_tokens>;
+
+TEGULA_DEVICE int lane_token(int i) { return lane_index() * lane_tokens + i; }
+
+TEGULA_DEVICE LaneTokens load_lane_tokens(TokenValues values) {
+  const auto low = load_shared<Vector<float, 2>>(values.at(lane_token(0)));
+  const auto high = load_shared<Vector<float, 2>>(values.at(lane_token(2)));
+  return {{low[0], low[1], high[0], high[1]}};
+}
+
+/// x, dy, dx, B and C move in tiles of a whole frame, 64 columns at a time.
+using FrameTile = SharedTile<bf16, frame_tokens, slab_channels>;
+using FrameView = TmaView<FrameTile, 4>;
+
+/// States and their gradients are rounded to bfloat16, and lie as [state][channel].
+template <int State>
+using StateTile = SharedTile<bf16, State, slab_channels>;
+template <int State>
+using StateView = TmaView<StateTile<State>, 4>;
+
+/// Frames are numbered over all rows.
+struct Frames {
+  int per_row;
+  int most_runs;
+  int head_slabs;
+
+  // The workspace's entries: the gradient at each frame's end, and then these.
+  bool states_in_dx;  ///< If so, only a row's last frame, which may be short, has an entry for its state.
+  int first_state;
+  int first_initial;  ///< By slot, for sequences that start inside a frame.
+  int first_final;
+
+  int* run_counts;
+  FrameRun* runs;  ///< [frame][most_runs], as is `ends`.
+  RunEnds* ends;
+  std::byte* weights;  ///< [frame][head], as is `slopes`.
+  LaneTokens* slopes;  ///< The derivative of each step by its dt.
+
+  [[nodiscard]] TEGULA_DEVICE int runs_in(int frame) const {
+    return most_runs == 1 ? 1 : shuffle(load_global(run_counts + frame), 0);
+  }
+  [[nodiscard]] TEGULA_DEVICE int64_t run_index(int frame, int run) const { return int64_t{frame} * most_runs + run; }
+  [[nodiscard]] TEGULA_DEVICE std::byte* weights_of(const Problem& problem, int frame, int head) const {
+    return weights + (int64_t{frame} * problem.heads + head) * FrameWeights::bytes;
+  }
+
+  /// This lane's.
+  [[nodiscard]] TEGULA_DEVICE LaneTokens* slopes_of(const Problem& problem, int frame, int head) const {
+    return slopes + (int64_t{frame} * problem.heads + head) * warp_size + lane_index();
+  }
+};
+
+/// The rows of a tile outside a run belong to other sequences. A zero weight would not stop their Inf or NaN.
+template <int Threads, class Tile>
+TEGULA_DEVICE void clear_outside(Tile tile, int begin, int end, int thread) {
+  constexpr int row_pieces = Tile::columns / 8;
+  TEGULA_NO_UNROLL
+  for (int piece = thread; piece < (Tile::rows - end + begin) * row_pieces; piece += Threads) {
+    const int row = piece / row_pieces;
+    store_shared(tile.at(row < begin ? row : row - begin + end, piece % row_pieces * 8), Vector<uint32_t, 4>{});
+  }
+}
+
+}  // namespace tegula::ssd::sm90::backward

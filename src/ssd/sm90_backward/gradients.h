@@ -1,0 +1,39 @@
+// The main kernel of the backward pass: persistent blocks of three warpgroups. docs/ssd-hopper-backward.md describes
+// the schedule.
+#pragma once
+
+#include "ssd/sm90_backward/finisher.h"
+#include "ssd/sm90_backward/half.h"
+
+namespace tegula::ssd::sm90::backward {
+
+template <int State>
+struct Gradients {
+  static constexpr int threads = 3 * warpgroup_size;
+
+  // For a thread of each role. They add up to the 504 that the block starts with.
+  static constexpr int half_registers = State == 128 ? 240 : 216;
+  static constexpr int feeder_registers = 504 - 2 * half_registers;
+
+  Block<State> block;
+
+  TEGULA_DEVICE void operator()() const {
+    const int warp = warp_index();
+    if (thread_index() == 0) Block<State>::init_barriers();
+    sync_block();
+    wait_for_previous_grid();
+    allow_next_grid();
+    if (warp < warpgroup_warps) {
+      shrink_registers<feeder_registers>();
+      if (warp == 0) load_slabs(block);
+      if (warp == 1) load_groups(block);
+      if (warp == 2) store_slabs(block);
+      if (warp == 3) Finisher(block).run();
+    } else {
+      grow_registers<half_registers>();
+      warp < 2 * warpgroup_warps ? FrameHalf<Block<State>, 0>::run(block) : FrameHalf<Block<State>, 1>::run(block);
+    }
+  }
+};
+
+}  // namespace tegula::ssd::sm90::backward
