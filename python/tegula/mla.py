@@ -1,14 +1,16 @@
 """Multi-head latent attention over a paged cache."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
 
-from tegula import _library
-from tegula._autograd import forward_only
+from tegula._allocate import allocator_for
+from tegula._library import native_for
+from tegula._operator import is_plain, operator
 from tegula.mla_cache import MlaCache
 
 _SCHEDULE_COLUMNS = 6
@@ -80,31 +82,97 @@ def mla_decode(
         workspace: Scratch memory of at least `mla_decode_workspace` bytes. PyTorch allocates it by default.
         kernel: Forces one of `tegula.kernels()`.
     """
-    if not isinstance(q, Tensor):
-        raise ValueError(f"mla_decode: q must be a tensor, found {type(q).__name__}")
-    cache_format, cache_scale = "plain", None
+    format, cache_scale = "plain", None
     if extra_cache is not None:
         extra_cache = _second_pool(cache, extra_cache)
     if isinstance(cache, MlaCache):
         if value_width is None:
             value_width = cache.value_width
-        cache, cache_format, cache_scale = cache.data, cache.format, cache.scale
-    rows = q.shape[:-1]
+        cache, format, cache_scale = cache.data, cache.format, cache.scale
+    run = _mla_decode if _measure else decode_entry(q, cache, sinks, extra_cache, q_rope, cache_rope)
+    return run(
+        q, cache, lengths, page_table, value_width, scale, causal, sinks, schedule, empty_lse, False, format, cache_scale,
+        q_scale, indices, topk_length, extra_cache, extra_indices, extra_topk_length, max_scores, mask, q_rope,
+        cache_rope, page_starts, query_starts, batch_invariant, out, lse, workspace, kernel, _measure,
+    )  # fmt: skip
+
+
+def _mla_decode(
+    q: Tensor,
+    cache: Tensor,
+    lengths: Tensor | None,
+    page_table: Tensor | None,
+    value_width: int | None,
+    scale: float | None,
+    causal: bool,
+    sinks: Tensor | None,
+    schedule: Tensor | None,
+    empty_lse: float,
+    heads_first: bool,
+    format: str,
+    cache_scale: Tensor | None = None,
+    q_scale: Tensor | None = None,
+    indices: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    extra_cache: Tensor | None = None,
+    extra_indices: Tensor | None = None,
+    extra_topk_length: Tensor | None = None,
+    max_scores: Tensor | None = None,
+    mask: Tensor | None = None,
+    q_rope: Tensor | None = None,
+    cache_rope: Tensor | None = None,
+    page_starts: Tensor | None = None,
+    query_starts: Tensor | None = None,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    workspace: Tensor | None = None,
+    kernel: str | None = None,
+    _measure: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`mla_decode` on bare tensors. With `heads_first`, lse has its last two axes exchanged."""
     if out is None:
-        dtype = torch.bfloat16 if q.dtype is torch.float8_e4m3fn else q.dtype
-        out = q.new_empty(*rows, _value_width(value_width, q, cache, q_rope, cache_rope), dtype=dtype)
+        out, lse = _new_results(q, _value_width(value_width, q, cache, q_rope, cache_rope), lse, heads_first)
     elif value_width is not None and out.shape[-1:] != (value_width,):
         raise ValueError(f"mla_decode: out must have value_width={value_width} columns, found shape {list(out.shape)}")
-    if lse is None:
-        lse = q.new_empty(rows, dtype=torch.float32)
-    size = _library.native.mla_decode(
+    elif lse is None:
+        lse = out.new_empty(out.shape[:-1], dtype=torch.float32)
+    size = native_for(q).mla_decode(
         q, cache, lengths, out, lse, page_table, page_starts, query_starts, q_rope, cache_rope, causal, mask, sinks,
-        scale, empty_lse, schedule, batch_invariant, cache_format, cache_scale, q_scale, indices, topk_length,
-        extra_cache, extra_indices, extra_topk_length, max_scores, workspace, kernel, _measure,
+        scale, empty_lse, schedule, batch_invariant, format, cache_scale, q_scale, indices, topk_length, extra_cache,
+        extra_indices, extra_topk_length, max_scores, workspace, kernel, heads_first, _measure,
     )  # fmt: skip
-    if _measure:
-        return size  # type: ignore[no-any-return]
-    return forward_only("mla_decode", (out, lse), q, cache, q_rope, cache_rope, sinks, extra_cache)
+    return size if _measure else (out, lse)
+
+
+_decode_operator = operator(
+    outputs=["out", "lse"], writes=["max_scores", "workspace"], same_dtype=["q", "q_rope", "cache"]
+)(_mla_decode)
+
+
+def decode_entry(*floating: Tensor | None) -> Callable[..., tuple[Tensor, Tensor]]:
+    """`_mla_decode` or its operator. Looking at the few floating-point tensors saves a tenth of a call's time."""
+    return _mla_decode if is_plain(*floating) and not _is_any_autocast_enabled() else _decode_operator
+
+
+def _new_results(q: Tensor, width: int, lse: Tensor | None, heads_first: bool) -> tuple[Tensor, Tensor]:
+    if not isinstance(q, Tensor):
+        raise ValueError(f"mla_decode: q must be a tensor, found {type(q).__name__}")
+    shape, dtype, empty = q.shape, q.dtype, allocator_for(q)
+    if dtype is torch.float8_e4m3fn:
+        dtype = torch.bfloat16
+    if len(shape) != 4:  # One axis of tokens. The library refuses any other shape.
+        tokens, heads = shape[:2] if len(shape) == 3 else (0, 0)
+        out = empty((tokens, heads, width), (heads * width, width, 1), dtype)
+        return out, empty((tokens, heads), (heads, 1), torch.float32) if lse is None else lse
+    batch, queries, heads, _ = shape
+    rows = queries * heads
+    out = empty((batch, queries, heads, width), (rows * width, heads * width, width, 1), dtype)
+    if lse is not None:
+        return out, lse
+    if heads_first:
+        return out, empty((batch, heads, queries), (rows, queries, 1), torch.float32)
+    return out, empty((batch, queries, heads), (rows, heads, 1), torch.float32)
 
 
 def _second_pool(first: Tensor | MlaCache, second: Tensor | MlaCache) -> Tensor:
@@ -118,7 +186,7 @@ def _second_pool(first: Tensor | MlaCache, second: Tensor | MlaCache) -> Tensor:
 
 def _value_width(given: int | None, q: Tensor, cache: Tensor, q_rope: Tensor | None, cache_rope: Tensor | None) -> int:
     if given is not None and given > 0:
-        return given
+        return int(given)
     if given is None and (q_rope is not None or cache_rope is not None):
         return (cache if q_rope is None else q).size(-1)
     raise ValueError(f"mla_decode: value_width must be the positive width of the latent part, found {given}")
@@ -130,13 +198,14 @@ def mla_decode_workspace(*arguments: Any, **options: Any) -> int:
     return int(size)
 
 
+@operator(outputs=["out"])
 def mla_schedule(
     lengths: Tensor, page_table: Tensor, page_size: int, *, page_starts: Tensor | None = None, out: Tensor | None = None
 ) -> Tensor:
     """Find the requests that begin with the same pages, on the device. One schedule serves every layer of a step."""
     if out is None and isinstance(lengths, Tensor):
         out = lengths.new_empty((lengths.numel(), _SCHEDULE_COLUMNS), dtype=torch.int32)
-    _library.native.mla_schedule(lengths, page_table, page_size, page_starts, out)
+    native_for(lengths).mla_schedule(lengths, page_table, page_size, page_starts, out)
     assert out is not None
     return out
 
@@ -160,10 +229,17 @@ def merge_attention(
     outs, lses = list(outs), list(lses)
     if not outs or not isinstance(outs[0], Tensor):
         raise ValueError(f"merge_attention: outs must hold at least one tensor, found {outs[:1]}")
+    return _merge_attention(outs, lses, out, lse)
+
+
+@operator(outputs=["out", "lse"])
+def _merge_attention(
+    outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor | None = None, lse: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     first = outs[0]
     merged = (
         first.new_empty(first.shape) if out is None else out,
         first.new_empty(first.shape[:-1], dtype=torch.float32) if lse is None else lse,
     )
-    _library.native.merge_attention(outs, lses, *merged)
-    return forward_only("merge_attention", merged, *outs, *lses)
+    native_for(first).merge_attention(outs, lses, *merged)
+    return merged

@@ -1,6 +1,5 @@
 """A paged MLA cache that carries its format."""
 
-import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +7,8 @@ import torch
 from torch import Tensor
 
 from tegula import _library
+from tegula._library import native_for
+from tegula._operator import operator
 
 _CODE_TYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 _PAGE_ALIGNMENT = 16
@@ -21,9 +22,13 @@ class _Layout(NamedTuple):
     token_bytes: int
 
 
-@functools.cache
+_LAYOUTS = {str(name): _Layout(*facts) for name, *facts in _library.native.mla_formats()}
+
+
 def _layout(format: str) -> _Layout:
-    return _Layout(*_library.native.mla_format(format))
+    if format not in _LAYOUTS:
+        raise ValueError(f"MlaCache: format must be one of {', '.join(_LAYOUTS)}, found {format!r}")
+    return _LAYOUTS[format]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -93,7 +98,7 @@ class MlaCache:
             cache_rope: The pool of the RoPE part, if this cache holds only the latent part.
             kernel: Forces one of `tegula.kernels()`.
         """
-        _library.native.mla_transfer(self.data, slots, latent, rope, self.format, self.scale, cache_rope, False, kernel)
+        _mla_write(self.data, slots, latent, rope, self.format, self.scale, cache_rope, kernel)
 
     def gather(
         self,
@@ -109,9 +114,40 @@ class MlaCache:
 
         `out` and `out_rope` are the caller's own memory, shaped like `latent` and `rope` of `write`.
         """
-        if out is None:
-            columns = self.width + (0 if cache_rope is None else cache_rope.shape[-1])
-            columns -= 0 if out_rope is None else out_rope.shape[-1]
-            out = self.data.new_empty((len(slots), *self.data.shape[2:3], columns), dtype=dtype)
-        _library.native.mla_transfer(self.data, slots, out, out_rope, self.format, self.scale, cache_rope, True, kernel)
-        return out
+        return _mla_gather(self.data, slots, self.format, self.scale, dtype, cache_rope, out, out_rope, kernel)
+
+
+@operator(writes=["cache", "cache_rope"])
+def _mla_write(
+    cache: Tensor,
+    slots: Tensor,
+    latent: Tensor,
+    rope: Tensor | None,
+    format: str,
+    cache_scale: Tensor | None,
+    cache_rope: Tensor | None,
+    kernel: str | None,
+) -> None:
+    native_for(cache).mla_transfer(cache, slots, latent, rope, format, cache_scale, cache_rope, False, kernel)
+
+
+@operator(outputs=["out"], writes=["out_rope"])
+def _mla_gather(
+    cache: Tensor,
+    slots: Tensor,
+    format: str,
+    cache_scale: Tensor | None,
+    dtype: torch.dtype,
+    cache_rope: Tensor | None = None,
+    out: Tensor | None = None,
+    out_rope: Tensor | None = None,
+    kernel: str | None = None,
+) -> Tensor:
+    if not isinstance(slots, Tensor):
+        raise ValueError(f"mla_gather: slots must be a tensor, found {type(slots).__name__}")
+    if out is None:
+        columns = MlaCache(cache, format).width + (0 if cache_rope is None else cache_rope.shape[-1])
+        columns -= 0 if out_rope is None else out_rope.shape[-1]
+        out = cache.new_empty((slots.numel(), *cache.shape[2:3], columns), dtype=dtype)
+    native_for(cache).mla_transfer(cache, slots, out, out_rope, format, cache_scale, cache_rope, True, kernel)
+    return out

@@ -26,16 +26,17 @@ CacheFormat format_named(std::string_view operation, const ffi::String& format) 
   return static_cast<CacheFormat>(found - cache_format_names.begin());
 }
 
-// With `measure` set, nothing runs, and the result is the size of the workspace.
+// With `heads_first`, lse is [batch, heads, queries]. With `measure` set, nothing runs, and the result is the size of
+// the workspace.
 int64_t mla_decode(AnyView q, AnyView cache, AnyView lengths, AnyView out, AnyView lse, AnyView page_table,
                    AnyView page_starts, AnyView query_starts, AnyView q_rope, AnyView cache_rope, bool causal,
                    AnyView mask, AnyView sinks, ffi::Optional<double> scale, double empty_lse, AnyView schedule,
                    bool batch_invariant, const ffi::String& format, AnyView cache_scale, AnyView q_scale,
                    AnyView indices, AnyView topk_length, AnyView extra_cache, AnyView extra_indices,
                    AnyView extra_topk_length, AnyView max_scores, AnyView workspace, ffi::Optional<ffi::String> kernel,
-                   bool measure) {
+                   bool heads_first, bool measure) {
   Call call("mla_decode", std::move(kernel));
-  const MlaDecode decode{
+  MlaDecode decode{
       .q = call.tensor("q", q),
       .cache = call.tensor("cache", cache),
       .lengths = lengths == nullptr && indices != nullptr ? Tensor() : call.tensor("lengths", lengths),
@@ -63,6 +64,10 @@ int64_t mla_decode(AnyView q, AnyView cache, AnyView lengths, AnyView out, AnyVi
       .extra_topk_length = call.optional("extra_topk_length", extra_topk_length),
       .max_scores = call.optional("max_scores", max_scores),
   };
+  if (heads_first && decode.lse && decode.lse->rank == 3) {
+    std::swap(decode.lse->shape[1], decode.lse->shape[2]);
+    std::swap(decode.lse->strides[1], decode.lse->strides[2]);
+  }
   if (measure) return static_cast<int64_t>(mla_decode_workspace(decode, call.kernel()));
 
   Context context = call.context(decode.q.device);
@@ -91,10 +96,14 @@ void mla_transfer(AnyView cache, AnyView slots, AnyView latent, AnyView rope, co
   (gather ? mla_gather : mla_write)(tokens, call.context(tokens.cache.device));
 }
 
-// A format's width, value width and bytes a token; zeros if it takes any width.
-ffi::Array<int64_t> mla_format(const ffi::String& format) {
-  const mla::FormatFacts facts = mla::facts_of(format_named("MlaCache", format));
-  return {facts.width, facts.value_width, facts.token_bytes};
+// Each format's name, width, value width and bytes a token. The numbers are 0 if it takes any width.
+ffi::Array<ffi::Array<ffi::Any>> mla_formats() {
+  ffi::Array<ffi::Array<ffi::Any>> formats;
+  for (const std::string_view name : cache_format_names) {
+    const mla::FormatFacts facts = mla::facts_of(static_cast<CacheFormat>(formats.size()));
+    formats.push_back({ffi::String(name.data(), name.size()), facts.width, facts.value_width, facts.token_bytes});
+  }
+  return formats;
 }
 
 void mla_schedule(AnyView lengths, AnyView page_table, int64_t page_size, AnyView page_starts, AnyView out) {
@@ -122,7 +131,7 @@ void merge_attention(ffi::Array<ffi::Any> outs, ffi::Array<ffi::Any> lses, AnyVi
 
 TEGULA_EXPORT(mla_decode);
 TEGULA_EXPORT(mla_transfer);
-TEGULA_EXPORT(mla_format);
+TEGULA_EXPORT(mla_formats);
 TEGULA_EXPORT(mla_schedule);
 TEGULA_EXPORT(merge_attention);
 

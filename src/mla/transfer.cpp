@@ -146,8 +146,8 @@ Transfer read_transfer(std::string_view name, const MlaTokens& call) {
     latent.refuse(call.rope ? "and rope " : "", "must have the cache's ", transfer.width, " columns, found ", columns);
   }
 
-  const int64_t bits = address_bits(transfer.latent) | address_bits(transfer.rope) | address_bits(transfer.cache) |
-                       address_bits(transfer.cache_rope);
+  int64_t bits = address_bits(transfer.latent) | address_bits(transfer.rope);
+  if (!facts_of(call.format).scaled) bits |= address_bits(transfer.cache) | address_bits(transfer.cache_rope);
   transfer.aligned = bits % 16 == 0 && (transfer.width | transfer.split | transfer.cache_split) % run_columns == 0;
   return transfer;
 }

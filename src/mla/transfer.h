@@ -121,7 +121,8 @@ struct RunMover {
   int first;  ///< Column.
 
   [[nodiscard]] TEGULA_HOST_DEVICE Run load_values() const {
-    if (transfer.aligned && transfer.latent.dtype != DType::f32) {
+    if (transfer.aligned) {
+      if (transfer.latent.dtype == DType::f32) return Memory::template load<Run>(values());
       const auto words = Memory::template load<Words<bf16>>(values());
       return transfer.latent.dtype == DType::f16 ? decode_run<f16>(words) : decode_run<bf16>(words);
     }
@@ -131,7 +132,8 @@ struct RunMover {
   }
 
   TEGULA_HOST_DEVICE void store_values(const Run& run) const {
-    if (transfer.aligned && transfer.latent.dtype != DType::f32) {
+    if (transfer.aligned) {
+      if (transfer.latent.dtype == DType::f32) return Memory::store(values(), run);
       const auto value = [&](int i) { return run[i]; };
       Memory::store(values(), transfer.latent.dtype == DType::f16 ? encode_run<f16>(value) : encode_run<bf16>(value));
       return;
@@ -197,7 +199,8 @@ struct RunMover {
   [[nodiscard]] TEGULA_HOST_DEVICE std::byte* values() const {
     const bool in_latent = first < transfer.split;
     const View<3>& view = in_latent ? transfer.latent : transfer.rope;
-    return reinterpret_cast<std::byte*>(view.at<bf16>(token, kv_head, in_latent ? first : first - transfer.split));
+    const int64_t offset = view.offset(token, kv_head) + first - (in_latent ? 0 : transfer.split);
+    return static_cast<std::byte*>(view.data) + offset * (view.dtype == DType::f32 ? sizeof(float) : sizeof(bf16));
   }
 
   template <class Visit>

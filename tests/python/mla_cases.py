@@ -3,7 +3,6 @@
 import itertools
 import math
 
-import pytest
 import torch
 
 import tegula
@@ -156,7 +155,7 @@ def schedule_of(call):
 
 def tuned_kernels(backend):
     """The Hopper kernel by name, so that a shape which it should take cannot fall back unnoticed."""
-    if backend.name == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+    if backend.kernel_device == "gpu" and not backend.hopper:
         return [None]
     return ["sm90"] if backend.kernel_device == "gpu" else backend.kernels("mla_decode")
 
@@ -211,8 +210,7 @@ def kernels_for(backend, call, tuned=False, **options):
         return True
 
     found = list(filter(takes, backend.kernels("mla_decode")))
-    if not found:
-        pytest.skip("no kernel takes this call yet")
+    assert found
     if tuned:
         assert set(tuned_kernels(backend)) <= {*found, None}
     return found

@@ -85,7 +85,38 @@ def mamba2_mixer_step(n):
     return tegula.mamba2_mixer_step, {"conv_state": _normal(n, 48, 3), "state": torch.randn(n, 2, 8, 16), **_mixer(n)}
 
 
+def mla_decode(n):
+    pages = {"lengths": torch.full((n,), 5).int(), "page_table": torch.arange(2).int().repeat(n, 1)}
+    return tegula.mla_decode, {"q": _normal(n, 2, 4, 24), "cache": _normal(2, 4, 1, 24), **pages, "value_width": 16}
+
+
+def mla_decode_sparse(n):
+    lists = {"indices": torch.randint(8, (n, 5)).int(), "max_scores": torch.zeros(n, 4)}
+    return tegula.mla_decode, {"q": _normal(n, 4, 24), "cache": _normal(2, 4, 1, 24), **lists, "value_width": 16}
+
+
+def mla_schedule(n):
+    pages = {"lengths": torch.full((n,), 5).int(), "page_table": torch.zeros(n, 2).int()}
+    return tegula.mla_schedule, {**pages, "page_size": 4}
+
+
+def merge_attention(n):
+    return tegula.merge_attention, {"outs": _normal(2, n, 4, 8), "lses": torch.randn(2, n, 4)}
+
+
+def _write_and_attend(data, latent, slots, q):
+    cache = tegula.MlaCache(data, "int4")
+    cache.write(latent, None, slots)
+    return cache.gather(slots), *tegula.mla_decode(q, cache, indices=slots[None])
+
+
+def mla_cache(n):
+    tokens = {"latent": _normal(n, 576), "slots": torch.randperm(20)[:n].int()}
+    return _write_and_attend, {"data": tegula.MlaCache.zeros(5, 4, "int4").data, **tokens, "q": _normal(1, 2, 576)}
+
+
 CASES = [
+    mla_decode, mla_decode_sparse, mla_schedule, merge_attention, mla_cache,
     mamba2_mixer, mamba2_mixer_step,
     ssd_scan, ssd_scan_into_a_pool, ssd_step,
     permute, transpose, convert, quantize, quantize_with_scales, dequantize, rms_norm, causal_conv, causal_conv_step,

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from mla_cases import assert_matches, bounds_of, kernels_for, make_call, make_sparse_call
+from mla_cases import assert_matches, bounds_of, make_call, make_sparse_call
 
 from tegula.compat import flash_mla
 from tegula.reference import mla as reference
@@ -40,7 +40,6 @@ def test_reused_metadata_is_never_wrong(backend):
 @pytest.mark.parametrize("format", ["plain", "deepseek_v32", "deepseek_v4"])
 def test_sparse_decode(backend, format):
     call = make_sparse_call(backend.device, (3, 2), 40, extra_topk=30, heads=4, format=format, cut=True, sinks=True)
-    kernels_for(backend, call)
     pools = [call[name].data for name in ("cache", "extra_cache")]
     if format != "plain":
         pools = [pool.view(torch.float8_e4m3fn) for pool in pools]
@@ -54,7 +53,6 @@ def test_sparse_decode(backend, format):
 
 def test_a_dense_call_with_an_fp8_cache(backend):
     call = make_call(backend.device, [70, 3], heads=4, format="deepseek_v32")
-    kernels_for(backend, call)
     out, lse = flash_mla.flash_mla_with_kvcache(
         call["q"], call["cache"].data, call["page_table"], call["lengths"], 512, None, is_fp8_kvcache=True
     )
@@ -63,7 +61,6 @@ def test_a_dense_call_with_an_fp8_cache(backend):
 
 def test_sparse_prefill(backend):
     call = make_sparse_call(backend.device, (5,), 70, heads=4, page_sizes=(1, 1), cut=True, sinks=True, scale=0.05)
-    kernels_for(backend, call)
     out, max_logits, lse = flash_mla.flash_mla_sparse_fwd(
         call["q"], call["cache"][:, 0], call["indices"][:, None], 0.05, 512, call["sinks"], call["topk_length"]
     )
@@ -75,7 +72,6 @@ def test_sparse_prefill(backend):
 @pytest.mark.parametrize(("format", "fp8_q"), [("e4m3", True), ("e5m2", False)])
 def test_the_forks_fp8_call(backend, format, fp8_q):
     call = make_call(backend.device, [70, 0, 3], heads=4, queries=2, format=format, fp8_q=fp8_q, causal=True)
-    kernels_for(backend, call)
     out, lse = flash_mla.flash_mla_with_kvcache_fp8(
         call["q"], call["cache"].data, call["page_table"], call["lengths"], 512,
         *flash_mla.get_mla_metadata_dense_fp8(call["lengths"], 8, 1), causal=True,

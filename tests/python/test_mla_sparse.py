@@ -49,7 +49,6 @@ def test_lists_that_are_mostly_ignored(backend, ignored):
 
 def test_nothing_to_attend_to(backend):
     call = make_sparse_call(backend.device, (2, 1), 5, widths=SMALL)
-    kernels_for(backend, call)
     for change in ({"indices": call["indices"][..., :0]}, {"cache": call["cache"][:0]}):
         out, lse = decode(call | change)
         assert not out.any()

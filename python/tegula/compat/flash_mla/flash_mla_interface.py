@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tegula.mla import mla_decode, mla_schedule
-from tegula.mla_cache import MlaCache
+from tegula.mla import decode_entry, mla_decode, mla_schedule
 
 _FORMAT_OF_WIDTH = {576: "deepseek_v32", 512: "deepseek_v4"}
 
@@ -52,36 +51,18 @@ def flash_mla_with_kvcache(
     extra_topk_length: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return out [batch, queries, heads, head_dim_v] and lse [batch, heads, queries]: +inf for an empty row."""
-    lse = _new_lse("flash_mla_with_kvcache", q, k_cache)
-    cache: Tensor | MlaCache = k_cache
-    extra: Tensor | MlaCache | None = extra_k_cache
-    if is_fp8_kvcache:
-        format = _FORMAT_OF_WIDTH.get(q.shape[-1])
-        if format is None:
-            raise ValueError(f"flash_mla_with_kvcache: q must have width 576 or 512 for FP8, found {q.shape[-1]}")
-        cache = MlaCache(k_cache, format)
-        extra = None if extra_k_cache is None else MlaCache(extra_k_cache, format)
-    if indices is not None:  # Engines pass stand-ins for these, which upstream does not read.
-        block_table = cache_seqlens = None
-    out, _ = mla_decode(
-        q,
-        cache,
-        cache_seqlens,
-        block_table,
-        value_width=head_dim_v,
-        scale=softmax_scale,
-        causal=causal,
-        sinks=attn_sink,
-        indices=indices,
-        topk_length=topk_length,
-        extra_cache=extra,
-        extra_indices=extra_indices_in_kvcache,
-        extra_topk_length=extra_topk_length,
-        schedule=_schedule(tile_scheduler_metadata, k_cache, block_table, cache_seqlens),
-        empty_lse=math.inf,
-        lse=lse,
-    )
-    return out, lse.mT
+    format = _FORMAT_OF_WIDTH.get(q.shape[-1]) if is_fp8_kvcache else "plain"
+    if format is None:
+        raise ValueError(f"flash_mla_with_kvcache: q must have width 576 or 512 for FP8, found {q.shape[-1]}")
+    if indices is not None:
+        if q.dim() != 4:
+            raise ValueError(f"flash_mla_with_kvcache: q must have 4 axes, found {list(q.shape)}")
+        block_table = cache_seqlens = None  # Engines pass stand-ins for these, which upstream does not read.
+    schedule = _schedule(tile_scheduler_metadata, k_cache, block_table, cache_seqlens)
+    return decode_entry(q, k_cache, attn_sink, extra_k_cache)(
+        q, k_cache, cache_seqlens, block_table, head_dim_v, softmax_scale, causal, attn_sink, schedule, math.inf, True,
+        format, None, None, indices, topk_length, extra_k_cache, extra_indices_in_kvcache, extra_topk_length,
+    )  # fmt: skip
 
 
 def flash_mla_with_kvcache_fp8(
@@ -98,21 +79,12 @@ def flash_mla_with_kvcache_fp8(
     descale_k: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The forks' call for an e4m3 or e5m2 cache. It returns what `flash_mla_with_kvcache` does."""
-    lse = _new_lse("flash_mla_with_kvcache_fp8", q, k_cache)
-    out, _ = mla_decode(
-        q,
-        MlaCache(k_cache, "e5m2" if k_cache.dtype is torch.float8_e5m2 else "e4m3", descale_k),
-        cache_seqlens,
-        block_table,
-        value_width=head_dim_v,
-        scale=softmax_scale,
-        causal=causal,
-        q_scale=descale_q,
-        schedule=_schedule(tile_scheduler_metadata, k_cache, block_table, cache_seqlens),
-        empty_lse=math.inf,
-        lse=lse,
-    )
-    return out, lse.mT
+    format = "e5m2" if k_cache.dtype is torch.float8_e5m2 else "e4m3"
+    schedule = _schedule(tile_scheduler_metadata, k_cache, block_table, cache_seqlens)
+    return decode_entry(q, k_cache)(
+        q, k_cache, cache_seqlens, block_table, head_dim_v, softmax_scale, causal, None, schedule, math.inf, True,
+        format, descale_k, descale_q,
+    )  # fmt: skip
 
 
 def flash_mla_sparse_fwd(
@@ -145,19 +117,12 @@ def flash_mla_sparse_fwd(
     return out, max_logits, lse
 
 
-def _new_lse(name: str, q: Tensor, cache: Tensor) -> Tensor:
-    """[batch, queries, heads], whose transpose is contiguous."""
-    if q.dim() != 4 or cache.dim() != 4:
-        raise ValueError(f"{name}: q and k_cache must have 4 axes, found {list(q.shape)} and {list(cache.shape)}")
-    batch, queries, heads, _ = q.shape
-    return q.new_empty_strided((batch, queries, heads), (heads * queries, 1, queries), dtype=torch.float32)
-
-
 def _schedule(metadata: object, cache: Tensor, table: Tensor | None, lengths: Tensor | None) -> Tensor | None:
-    if not isinstance(metadata, FlashMLASchedMeta) or table is None or lengths is None or lengths.numel() < 2:
+    if not isinstance(metadata, FlashMLASchedMeta) or table is None or lengths is None:
         return None
-    config = (lengths.shape, lengths.device)
+    batch = lengths.numel()
+    config = (batch, lengths.device)
     if not metadata.have_initialized or metadata.config != config:
-        metadata.tile_scheduler_metadata = mla_schedule(lengths, table, cache.shape[1])
+        metadata.tile_scheduler_metadata = mla_schedule(lengths, table, cache.size(1)) if batch > 1 else None
         metadata.have_initialized, metadata.config = True, config
     return metadata.tile_scheduler_metadata
