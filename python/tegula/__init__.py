@@ -1,8 +1,11 @@
 """Kernels for the sequence layers of language models."""
 
 from tegula import compat as compat
+from tegula import distributed as distributed
 from tegula._info import build_info as build_info
 from tegula._info import kernels as kernels
+from tegula._patch import PatchReport as PatchReport
+from tegula._patch import patch as patch
 from tegula.conv import causal_conv as causal_conv
 from tegula.conv import causal_conv_step as causal_conv_step
 from tegula.layout import convert as convert

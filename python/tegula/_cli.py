@@ -44,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
         const="bench.png",
         type=_chart,
         metavar="FILE",
-        help="also draw a chart (default: bench.png)",
+        help="draw a chart (default: bench.png)",
     )
     timing.add_argument("--models", action="store_true", help="time patched transformers models, not operations")
     timing.add_argument("--kernel", help="force one of the kernels that `tegula info` lists")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from tegula._patch.layers import is_bare
+from tegula._patch.layers import NOT_BARE, is_bare
 from tegula.mla import mla_decode
 
 CLASSES = {
@@ -38,7 +38,7 @@ def resembles(module: nn.Module) -> bool:
 
 
 def obstacle(module: Any) -> str | None:
-    return None if is_bare(module.kv_b_proj, "Linear") else "kv_b_proj is not a plain torch.nn.Linear"
+    return None if is_bare(module.kv_b_proj, "Linear") else f"kv_b_proj {NOT_BARE}"
 
 
 def apply(module: Any) -> None:

@@ -2,9 +2,11 @@
 
 from torch import nn
 
+NOT_BARE = "is wrapped, hooked, quantized, sharded or offloaded"
+
 
 def is_bare(layer: nn.Module, kind: str) -> bool:
-    """Whether its class's name ends in `kind`, and nothing has wrapped, quantized, offloaded or sharded it."""
+    """Whether its class's name ends in `kind`, and calling it would do no more than use its weights."""
     weight = layer._parameters.get("weight")
     return (
         type(layer).__name__.endswith(kind)

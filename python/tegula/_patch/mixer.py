@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tegula._patch.layers import is_bare
+from tegula._patch.layers import NOT_BARE, is_bare
 from tegula.conv import causal_conv
 from tegula.mixer import mamba2_mixer, mamba2_mixer_step
 from tegula.norm import rms_norm
@@ -36,9 +36,9 @@ def obstacle(module: Any) -> str | None:
     if not 2 <= module.conv_kernel_size <= 4:
         return f"its convolution is {module.conv_kernel_size} wide, not 2 to 4"
     if not is_bare(module.conv1d, "Conv1d"):
-        return "conv1d is not a plain torch.nn.Conv1d"
+        return f"conv1d {NOT_BARE}"
     if not isinstance(module.norm, nn.Identity) and not is_bare(module.norm, "RMSNormGated"):
-        return "norm is not the model's plain gated norm"
+        return f"norm {NOT_BARE}"
     return "its weights are float64" if module.conv1d.weight.dtype == torch.float64 else None
 
 

@@ -110,7 +110,7 @@ def _installed_kernels(model: Any) -> AbstractContextManager[Any]:
     if import_peer("causal_conv1d.cpp_functions") is not None:
         return nullcontext()
     module = sys.modules[type(model).__module__]
-    return mock.patch.object(module, "mamba2_split_conv1d_scan_combined", lambda *_, **__: None)
+    return mock.patch.dict(vars(module), mamba2_split_conv1d_scan_combined=lambda *_, **__: None)
 
 
 def _prepare_patched(job: _Job, model: Any) -> Call:
