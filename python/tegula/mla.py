@@ -91,9 +91,9 @@ def mla_decode(
         cache, format, cache_scale = cache.data, cache.format, cache.scale
     run = _mla_decode if _measure else decode_entry(q, cache, sinks, extra_cache, q_rope, cache_rope)
     return run(
-        q, cache, lengths, page_table, value_width, scale, causal, sinks, schedule, empty_lse, False, format, cache_scale,
-        q_scale, indices, topk_length, extra_cache, extra_indices, extra_topk_length, max_scores, mask, q_rope,
-        cache_rope, page_starts, query_starts, batch_invariant, out, lse, workspace, kernel, _measure,
+        q, cache, lengths, page_table, value_width, scale, causal, sinks, schedule, empty_lse, False, format,
+        cache_scale, q_scale, indices, topk_length, extra_cache, extra_indices, extra_topk_length, max_scores, mask,
+        q_rope, cache_rope, page_starts, query_starts, batch_invariant, out, lse, workspace, kernel, _measure,
     )  # fmt: skip
 
 

@@ -1,6 +1,8 @@
 // The kernel that follows a split decode: it combines each row's parts in a fixed order, and writes padding rows.
 #pragma once
 
+#include <algorithm>
+
 #include "tegula/math/integer.h"
 #include "tegula/tile/tile.h"
 
@@ -8,240 +10,231 @@
 
 namespace tegula::mla {
 
-/// A task is 256 columns of a row. A team of `ways` warps takes it, and each of them every `ways`-th part. A team has
-/// one task, unless it is a lone warp. That has up to 32, and leaves those with many parts to its whole block.
-template <class T, int Width>
+/// A task is a slice of a row's columns, and one warp does it. The more parts a row has, the more `ways` the warp's
+/// lanes are divided among them, and the more slices the row needs. Only the device knows how many that is, so each
+/// lane looks at one possible task, and the warp then does those that exist.
+///
+/// Instructions, not bytes, are the limit here. Lanes therefore work out the parts' weights side by side.
+template <class T>
 struct Combine {
-  static constexpr int warps_log2 = 4;
-  static constexpr int warps = 1 << warps_log2;
+  static constexpr int warps = 4;
   static constexpr int threads = warps * tile::warp_size;
-  static constexpr int blocks_per_multiprocessor = 2;
-  static constexpr int run = 8;  ///< A lane's columns.
-  static constexpr int task_columns = run * tile::warp_size;
-  static constexpr int row_tasks = Width / task_columns;
-  static constexpr int depth = 4;  ///< Parts whose loads a warp has in flight.
-  static constexpr int shared_bytes = warps * (task_columns * sizeof(float) + sizeof(Softmax) + sizeof(uint32_t));
+  static constexpr int blocks_per_multiprocessor = 5;
+  static constexpr int run = 8;    ///< A lane's columns.
+  static constexpr int depth = 8;  ///< Parts whose loads a lane has in flight.
+  static constexpr int max_ways_log2 = 3;
+  static constexpr int lane_headers = (depth << max_ways_log2) / tile::warp_size;
 
   using Run = tile::Vector<uint32_t, run / 2>;
 
   Problem problem;
   Partials partials;
   Divider by_heads;
-  Divider by_queries;
-  int ways_log2;
+  Divider by_rows;
+  int most_ways_log2;
+  int skew;  ///< Between the rows of a warp's tasks, which keeps the slices of one row on different warps.
+
+  /// A row's parts: `own` of them from its first chain, then those of its prefix.
+  struct Parts {
+    int count;
+    int own;
+    int second;
+    int step;
+    int prefix_second;
+    int prefix_step;
+  };
 
   struct Task {
-    T* out;
     int row;
-    int column;
-    int request;
-    int query;
-    int head;
+    int slice;
+    Parts parts;
+    T* out;
   };
 
-  struct Sums {
-    Softmax softmax;
-    float values[run] = {};
-  };
+  /// Each slice lies in one half of the columns.
+  TEGULA_HOST_DEVICE static int slices(int width, int ways_log2) {
+    return 2 * static_cast<int>(ceil_div(static_cast<unsigned>(width / 2 << ways_log2), run * tile::warp_size));
+  }
 
   TEGULA_DEVICE void operator()() const {
     using namespace tile;
     allow_next_grid();
-    const int warp = warp_index();
-    const int number = ways_log2 > 0 ? (block_index() * warps + warp) >> ways_log2 : task_number(warp, 0);
-    const Task task = task_of(smaller(number, tasks() - 1));
-    if (task.out == nullptr) return;  // Never; it keeps the addressing ahead of the wait.
+    const int warp = block_index() * warps + warp_index();
+    const auto [slice, turn] = by_rows.divide(lane_index() * block_count() * warps + warp);
+    const int row = by_rows.divide(turn + slice * skew).remainder;
+    const Place place = place_of(row);
+    const auto out = reinterpret_cast<uintptr_t>(problem.out.at<T>(place.request, place.query, place.head));
+    const bool possible = slice < slices(partials.width, most_ways_log2);
     wait_for_previous_grid();
-    if (ways_log2 > 0) return work_together(task, number < tasks(), warp, ways_log2);
 
-    const uint32_t left_over = work_alone(task, warp);
-    if (lane_index() == 0) shared_turns().store(warp, left_over);
-    sync_block();
-    if (ballot(shared_turns().load(lane_index() % warps) != 0) == 0) return;
+    const Parts parts = possible ? parts_of(row, place.query) : Parts{-1, 0, 0, 0, 0, 0};
+    uint64_t open = ballot(parts.count >= 0 && slice < slices(partials.width, ways_log2(parts.count)));
     TEGULA_NO_UNROLL
-    for (int team = 0; team < warps; ++team) {
-      for_each_bit(shared_turns().load(team), [&](int turn) {
-        work_together(task_of(task_number(team, turn)), true, warp, warps_log2);
-        sync_block();
-      });
+    for (int lane = 0; open != 0; ++lane, open >>= 1) {
+      if ((open & 1) == 0) continue;
+      const auto from = [&](auto value) { return shuffle(value, lane); };
+      work({from(row),
+            from(slice),
+            {from(parts.count), from(parts.own), from(parts.second), from(parts.step), from(parts.prefix_second),
+             from(parts.prefix_step)},
+            reinterpret_cast<T*>(from(out))});  // NOLINT(performance-no-int-to-ptr)
     }
   }
 
-  TEGULA_DEVICE int tasks() const { return partials.rows * row_tasks; }
-
-  /// For lone warps. Neighbouring tasks tend to be equally heavy, so they go to different blocks.
-  TEGULA_DEVICE static int task_number(int team, int turn) {
-    return (turn * warps + team) * tile::block_count() + tile::block_index();
-  }
-
-  template <class Visit>
-  TEGULA_DEVICE static void for_each_bit(uint32_t bits, Visit visit) {
-    TEGULA_NO_UNROLL
-    for (int bit = 0; bits != 0; ++bit, bits >>= 1) {
-      if ((bits & 1) != 0) visit(bit);
-    }
-  }
-
-  /// Returns the turns whose tasks have too many parts for one warp.
-  TEGULA_DEVICE uint32_t work_alone(Task task, int warp) const {
-    using namespace tile;
-    const int own = task_number(warp, lane_index());  // Each lane looks whether one turn has anything to do.
-    const bool open = own < tasks() && (problem.ragged() || partials.chains[own / row_tasks].step != 0);
-    uint32_t left_over = 0;
-    for_each_bit(static_cast<uint32_t>(ballot(open)), [&](int turn) {
-      if (turn > 0) task = task_of(task_number(warp, turn));
-      const Partials::Chain chain = chain_of(task);
-      if (chain.step == 0) return;
-      if (int64_t{chain.last} - chain.second >= int64_t{chain.step} * (3 * depth)) {
-        left_over |= 1U << turn;
-      } else {
-        write(task, gather(task, chain, 0, 0));
-      }
-    });
-    return left_over;
-  }
-
-  /// All warps of the block call this.
-  TEGULA_DEVICE void work_together(const Task& task, bool exists, int warp, int team_log2) const {
-    const Partials::Chain chain = chain_of(task);
-    const bool open = exists && chain.step != 0;
-    if (open) share(gather(task, chain, warp & ((1 << team_log2) - 1), team_log2), warp);
-    tile::sync_block();
-    if (open) write_together(task, warp, 1 << team_log2);
-  }
-
-  TEGULA_DEVICE Task task_of(unsigned number) const {
-    const auto row = static_cast<int>(number / row_tasks);
-    const auto column = static_cast<int>(number % row_tasks * task_columns);
+  [[nodiscard]] TEGULA_DEVICE Place place_of(int row) const {
     const auto [token, head] = by_heads.divide(partials.first_row + row);
-    const auto [request, query] = by_queries.divide(token);
-    return {problem.out.at<T>(request, query, head) + column, row, column, request, query, head};
+    const auto [request, query] = problem.by_queries.divide(token);
+    return {request, query, head};
   }
 
-  /// A padding row has a chain without parts, whose `second` is -1.
-  TEGULA_DEVICE Partials::Chain chain_of(const Task& task) const {
-    const Partials::Chain chain = tile::load_global(partials.chains + task.row);
-    if (!problem.ragged()) return chain;
+  [[nodiscard]] TEGULA_DEVICE int ways_log2(int parts) const {
+    return smaller((parts > depth ? 1 : 0) + (parts > 2 * depth ? 1 : 0) + (parts > 4 * depth ? 1 : 0), most_ways_log2);
+  }
+
+  /// Starts that do not ascend can leave a chain unwritten, so its length is bounded here, and its slots when they are
+  /// used.
+  [[nodiscard]] TEGULA_DEVICE int length_of(const Partials::Chain& chain) const {
+    const float span = static_cast<float>(chain.last) - static_cast<float>(chain.second);
+    const float later = quick_divide(span, static_cast<float>(larger(chain.step, 1)));
+    return span < 0 ? 1 : 2 + static_cast<int>(fminf(later + 0.5F, Partials::max_chain));
+  }
+
+  /// A padding row has no parts, and a finished row has -1.
+  [[nodiscard]] TEGULA_DEVICE Parts parts_of(int row, int query) const {
+    const bool prefixes = partials.homes > partials.rows;
+    const Partials::Chain chain = tile::load_global(partials.chains + row);
+    const Partials::Chain prefix = tile::load_global(partials.chains + row + (prefixes ? partials.rows : 0));
     const QueryRange owned = problem.owned_queries();
-    return task.query >= owned.begin && task.query < owned.end ? chain : Partials::Chain{-1, 1, 0, 0};
+    const int own = length_of(chain);
+    int count = chain.step == 0 ? -1 : own + (prefixes && chain.has_prefix != 0 ? length_of(prefix) : 0);
+    if (query < owned.begin || query >= owned.end) count = 0;
+    return {count, own, chain.second, chain.step, prefix.second, prefix.step};
   }
 
-  TEGULA_DEVICE const Run* values_of(const Task& task, int slot) const {
-    const f16* lane_start = partials.later_values + task.column + tile::lane_index() * run;
-    return reinterpret_cast<const Run*>(lane_start + int64_t{slot - partials.rows} * Width);
+  [[nodiscard]] TEGULA_DEVICE int slot_of(const Task& task, int part) const {
+    const Parts& parts = task.parts;
+    const bool own = part < parts.own;
+    const auto link = static_cast<unsigned>(own ? part : part - parts.own);
+    if (link == 0) return own ? task.row : task.row + partials.rows;
+    const unsigned slot =
+        (own ? parts.second : parts.prefix_second) + (link - 1) * (own ? parts.step : parts.prefix_step);
+    return within(static_cast<int>(slot), partials.rows, partials.slots - 1);
   }
 
-  TEGULA_DEVICE Sums gather(const Task& task, const Partials::Chain& chain, int way, int team_log2) const {
-    Sums sums;
-    if (chain.second < 0) return sums;
-    const int second_home = task.row + partials.rows;
-    const bool has_prefix = chain.has_prefix != 0 && second_home < partials.homes;
-    const Partials::Chain prefix = tile::load_global(partials.chains + (has_prefix ? second_home : task.row));
-    add_chain(sums, task, chain, task.row, reinterpret_cast<const Run*>(task.out) + tile::lane_index(), way, team_log2);
-    if (has_prefix) add_chain(sums, task, prefix, second_home, values_of(task, second_home), way, team_log2);
-    return sums;
-  }
-
-  /// A round has no branches, so that its loads are in flight together. Parts past the end repeat its first,
-  /// unweighted.
-  TEGULA_DEVICE void add_chain(Sums& sums, const Task& task, const Partials::Chain& chain, int home,
-                               const Run* home_values, int way, int team_log2) const {
+  TEGULA_DEVICE void work(const Task& task) const {
     using namespace tile;
-    // Starts that do not ascend can leave a chain unwritten, so it is kept in bounds.
-    const int step = within(chain.step, 1, Partials::max_step);
-    const int first = within(chain.second, partials.rows, partials.slots) - step;  // Stands for the home.
-    const int last = chain.last < chain.second ? first : smaller(chain.last, partials.slots - 1);
-    const int hop = step << team_log2;
-    const bool second_half = 2 * (task.column + lane_index() * run) >= Width;
+    const int log2 = ways_log2(task.parts.count);
+    const int way_lanes = warp_size >> log2;
+    const int way = (lane_index() << log2) / warp_size;
+    const int side = task.slice & 1;
+    const int half = partials.width / 2;
+    const int in_half = ((task.slice >> 1) * way_lanes + (lane_index() & (way_lanes - 1))) * run;
+    const int column = side * half + smaller(in_half, half - run);
+
+    Softmax softmax;  // All lanes have its base, and each a share of its sum.
+    float top = -infinity;
+    float sums[run] = {};
     TEGULA_NO_UNROLL
-    for (int slot = first + way * step; slot <= last; slot += depth * hop) {
-      const Partials::Header* first_header = partials.headers + (slot == first ? home : slot);
-      const Run* first_values = slot == first ? home_values : values_of(task, slot);
-      Partials::Header headers[depth];
+    for (int first = 0; first < task.parts.count; first += depth << log2) {
+      const int count = smaller(task.parts.count - first, depth << log2);
+      int slots[lane_headers];
+      Partials::Header headers[lane_headers];
+      TEGULA_UNROLL
+      for (int i = 0; i < lane_headers; ++i) {
+        const int part = i * warp_size + lane_index();
+        slots[i] = slot_of(task, first + smaller(part, count - 1));
+        headers[i] = load_global(partials.headers + slots[i]);
+        if (partials.tops != nullptr) top = fmaxf(top, load_global(partials.tops + slots[i]));
+      }
+
+      // Parts past the end repeat the last one, without weight.
+      const auto of_part = [&](const auto(&held)[lane_headers], int turn) {
+        return shuffle(turn << log2 < warp_size ? held[0] : held[lane_headers - 1], ((turn << log2) + way) % warp_size);
+      };
+      const f16* later = partials.values(0) + column;
       Run runs[depth];
       TEGULA_UNROLL
-      for (int i = 0; i < depth; ++i) {
-        const bool later = i > 0 && slot + i * hop <= last;
-        runs[i] = load_global(later ? values_of(task, slot + i * hop) : first_values);
-        headers[i] = load_global(later ? partials.headers + (slot + i * hop) : first_header);
+      for (int turn = 0; turn < depth; ++turn) {
+        if (turn << log2 >= count) break;
+        const int slot = of_part(slots, turn);
+        const void* source = later + int64_t{slot} * partials.width;
+        runs[turn] = load_global(static_cast<const Run*>(slot < partials.rows ? task.out + column : source));
       }
-      float top = headers[0].softmax.base;
+
+      float weights[lane_headers];
+      const float factor =
+          softmax.raise(reduce_lanes(fmaxf(headers[0].softmax.base, headers[lane_headers - 1].softmax.base), Max{}));
       TEGULA_UNROLL
-      for (int i = 1; i < depth; ++i) {
-        if (slot + i * hop > last) headers[i].softmax.base = -infinity;
-        top = fmaxf(top, headers[i].softmax.base);
+      for (int i = 0; i < lane_headers; ++i) {
+        if (i * warp_size + lane_index() >= count) headers[i].softmax.base = -infinity;
+        weights[i] = softmax.add(headers[i].softmax) * (side != 0 ? headers[i].scales[1] : headers[i].scales[0]);
       }
-      const float factor = sums.softmax.raise(top);
       TEGULA_UNROLL
-      for (int i = 0; i < run; ++i) sums.values[i] *= factor;
+      for (float& sum : sums) sum *= factor;
       TEGULA_UNROLL
-      for (int i = 0; i < depth; ++i) {
-        const float weight =
-            sums.softmax.add(headers[i].softmax) * (second_half ? headers[i].scales[1] : headers[i].scales[0]);
-        TEGULA_UNROLL
-        for (int pair = 0; pair < run / 2; ++pair) {
-          const FloatPair values = unpack<f16>(runs[i][pair]);
-          sums.values[2 * pair] += weight * values.first;
-          sums.values[2 * pair + 1] += weight * values.second;
-        }
+      for (int turn = 0; turn < depth; ++turn) {
+        if (turn << log2 >= count) break;
+        add_run(sums, runs[turn], of_part(weights, turn));
       }
+    }
+
+    softmax.sum = reduce_lanes(softmax.sum, Sum{});
+    TEGULA_NO_UNROLL
+    for (int distance = way_lanes; distance < warp_size; distance *= 2) {
+      TEGULA_UNROLL
+      for (float& sum : sums) sum += shuffle_xor(sum, distance);
+    }
+    if (way == 0 && in_half < half) write(task, column, sums, softmax);
+    if (task.slice == 0) write_statistics(task.row, softmax, reduce_lanes(top, Max{}));
+  }
+
+  TEGULA_DEVICE static void add_run(float (&sums)[run], const Run& values, float weight) {
+    TEGULA_UNROLL
+    for (int pair = 0; pair < run / 2; ++pair) {
+      const FloatPair found = unpack<f16>(values[pair]);
+      sums[2 * pair] += weight * found.first;
+      sums[2 * pair + 1] += weight * found.second;
     }
   }
 
-  TEGULA_DEVICE void write(const Task& task, const Sums& sums) const {
-    const float normalizer = sums.softmax.normalizer(problem.sink(task.head));
+  TEGULA_DEVICE void write(const Task& task, int column, const float (&sums)[run], const Softmax& softmax) const {
+    const float normalizer = problem.normalizer(softmax, problem.sinks ? place_of(task.row).head : 0);
     Run result;
     TEGULA_UNROLL
-    for (int i = 0; i < run / 2; ++i)
-      result[i] = pack<T>(sums.values[2 * i] * normalizer, sums.values[2 * i + 1] * normalizer);
-    tile::store_global(reinterpret_cast<Run*>(task.out) + tile::lane_index(), result);
-    if (task.column + tile::lane_index() == 0) problem.finish_row(sums.softmax, task.request, task.query, task.head);
+    for (int i = 0; i < run / 2; ++i) result[i] = pack<T>(sums[2 * i] * normalizer, sums[2 * i + 1] * normalizer);
+    tile::store_global(reinterpret_cast<Run*>(task.out + column), result);
   }
 
-  /// [warp, column] sums; each warp's softmax; and the turns that it left over.
-  TEGULA_DEVICE static tile::SharedArray<float> shared_values() { return {tile::shared_memory()}; }
-  TEGULA_DEVICE static tile::SharedArray<Softmax> shared_softmaxes() {
-    return {shared_values().at(warps * task_columns)};
-  }
-
-  TEGULA_DEVICE static tile::SharedArray<uint32_t> shared_turns() { return {shared_softmaxes().at(warps)}; }
-
-  TEGULA_DEVICE static void share(const Sums& sums, int warp) {
-    using namespace tile;
-    TEGULA_UNROLL
-    for (int i = 0; i < run; i += 4) {
-      store_shared(shared_values().at(warp * task_columns + lane_index() * run + i),
-                   Vector<float, 4>{{sums.values[i], sums.values[i + 1], sums.values[i + 2], sums.values[i + 3]}});
-    }
-    if (lane_index() == 0) shared_softmaxes().store(warp, sums.softmax);
-  }
-
-  /// A team's threads take two columns at a time, and sum them over the team's warps.
-  TEGULA_DEVICE void write_together(const Task& task, int warp, int ways) const {
-    using namespace tile;
-    const int leader = warp & -ways;
-    const int first = 2 * ((warp - leader) * warp_size + lane_index());
-    if (first >= task_columns) return;
-    const Softmax part =
-        lane_index() % warps < ways ? shared_softmaxes().load(leader + lane_index() % warps) : Softmax{};
-    Softmax softmax{reduce_lanes<warps - 1>(part.base, Max{}), 0};
-    const float factor = softmax.add(part);
-    softmax.sum = reduce_lanes<warps - 1>(softmax.sum, Sum{});
-    const float normalizer = softmax.normalizer(problem.sink(task.head));
-
-    TEGULA_NO_UNROLL
-    for (int column = first; column < task_columns; column += 2 * ways * warp_size) {
-      FloatPair sums{};
-      for (int way = 0; way < ways; ++way) {
-        const auto values = load_shared<Vector<float, 2>>(shared_values().at((leader + way) * task_columns + column));
-        const float weight = shuffle(factor, way);
-        sums = {sums.first + weight * values[0], sums.second + weight * values[1]};
-      }
-      store_global(reinterpret_cast<uint32_t*>(task.out + column),
-                   pack<T>(sums.first * normalizer, sums.second * normalizer));
-    }
-    if (task.column + first == 0) problem.finish_row(softmax, task.request, task.query, task.head);
+  TEGULA_DEVICE void write_statistics(int row, const Softmax& softmax, float top) const {
+    if (tile::lane_index() != 0) return;
+    const auto [request, query, head] = place_of(row);
+    problem.finish_row(problem.max_scores ? softmax.rebased(top) : softmax, request, query, head);
   }
 };
+
+/// Combines the rows of `partials`, whose width is a multiple of 16. The decode left about `parts` in all, and no
+/// more than `most_parts` of a row. Under batch invariance, the order of a row's sums depends only on its own number of
+/// parts.
+template <class T>
+void launch_combine(const Problem& problem, const Partials& partials, int64_t parts, int most_parts,
+                    const Resources& resources) {
+  using Kernel = Combine<T>;
+  const int64_t room = resources.device.multiprocessors * Kernel::blocks_per_multiprocessor * Kernel::warps;
+  const auto tasks = [&](int ways_log2) { return int64_t{partials.rows} * Kernel::slices(partials.width, ways_log2); };
+
+  int ways_log2 = problem.batch_invariant ? 1 : 0;
+  while (!problem.batch_invariant && ways_log2 < Kernel::max_ways_log2 && Kernel::depth << ways_log2 < most_parts &&
+         tasks(ways_log2 + 1) <= room * tile::warp_size) {
+    ++ways_log2;
+  }
+
+  // A warp for each task that is likely to exist. Multiprocessors that this leaves free can start the next kernel.
+  const int64_t likely = Kernel::slices(partials.width, 0) *
+                         std::max(std::min<int64_t>(partials.rows, parts), ceil_div(parts, Kernel::depth));
+  const int64_t warps = std::max(std::min(likely, room), ceil_div(tasks(ways_log2), tile::warp_size));
+  tile::launch(Kernel{problem, partials, Divider(problem.heads), Divider(partials.rows), ways_log2,
+                      partials.rows > warps ? static_cast<int>(warps / Kernel::slices(partials.width, ways_log2)) : 0},
+               {.blocks = ceil_div(warps, Kernel::warps), .stream = resources.stream, .overlap_previous = true});
+}
 
 }  // namespace tegula::mla

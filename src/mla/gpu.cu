@@ -1,123 +1,144 @@
-// The general decode kernel: any widths, strides and alignment, on any GPU. A block takes one query row, its warps
-// take turns at the keys, and lanes share the columns. The order of sums is fixed, so it is batch-invariant.
-#include "tegula/math/integer.h"
-#include "tegula/tile/tile.h"
+// The portable decode kernel: any call, on any GPU. Persistent blocks share the keys out as split.h says, and a small
+// kernel combines the rows that were split.
+#include "mla/gpu_block.h"
+#include "mla/plan.h"
 
-#include "mla/problem.h"
-
-namespace tegula::mla {
+namespace tegula::mla::gpu {
 namespace {
 
-using namespace tile;
-
-template <class Format>
-struct DecodeRow {
-  static constexpr int warps = 8;
+template <class T, int Rows, bool General>
+struct Decode {
   static constexpr int threads = warps * warp_size;
-  static constexpr int lane_columns = 16;
-  static constexpr int pass_columns = lane_columns * warp_size;  ///< Wider values take several passes over the keys.
-  static constexpr int shared_bytes = warps * (pass_columns + 2) * sizeof(float);
+  static constexpr int blocks_per_multiprocessor = Rows == strip_rows ? 3 : 2;
+  using Memory = Layout<Rows>;
 
-  Problem problem;
-
-  struct Sums {
-    Softmax softmax;
-    float values[lane_columns] = {};
-  };
-
-  /// The request that a token belongs to. Padding belongs to one without keys.
-  [[nodiscard]] TEGULA_DEVICE Request request_of(int token) const {
-    if (!problem.ragged()) return problem.request(token / problem.request_queries());
-    const QueryRange owned = problem.owned_queries();
-    if (token < owned.begin || token >= owned.end) return {};
-    int low = 0;
-    for (int high = problem.batch; high - low > 1;) {
-      const int middle = low + (high - low) / 2;
-      (problem.query_start(middle) <= token ? low : high) = middle;
-    }
-    return problem.request(low);
-  }
-
-  [[nodiscard]] TEGULA_DEVICE float query_at(int request, int query, int head, int column) const {
-    const bool in_latent = column < problem.value_width;
-    const View<4>& view = in_latent ? problem.q_latent : problem.q_rope;
-    const int own = in_latent ? column : column - problem.value_width;
-    return problem.fp8_queries() ? to_float(*view.at<e4m3>(request, query, head, own))
-                                 : view.load(request, query, head, own);
-  }
-
-  /// Attention over this warp's keys, for the columns of one pass.
-  [[nodiscard]] TEGULA_DEVICE Sums attend(const Request& request, int query, int head, int first_column) const {
-    const int kv_head = head / problem.group();
-    Sums sums;
-    if (request.broken) sums.softmax.add(not_a_number);
-    for (int key = warp_index(); key < request.length; key += warps) {
-      const cache::Row row = problem.row_of<Format>(request, key, kv_head);
-      if (!row && !problem.sparse) sums.softmax.add(not_a_number);
-      if (!row || !problem.sees(request, query - request.first_query, key)) continue;
-      const auto cached = [&](int column) { return cache::column_of<Format>(row, column, problem.value_width); };
-      float product = 0;
-      for (int column = lane_index(); column < problem.value_width + problem.rope_width; column += warp_size) {
-        product += query_at(request.index, query, head, column) * cached(column);
-      }
-      const float score = reduce_lanes(product, Sum{}) * problem.score_scale();
-      const float factor = sums.softmax.raise(score);
-      const float weight = sums.softmax.add(score);
-      TEGULA_UNROLL
-      for (int i = 0; i < lane_columns; ++i) {
-        const int column = first_column + i * warp_size + lane_index();
-        if (column < problem.value_width) sums.values[i] = sums.values[i] * factor + weight * cached(column);
-      }
-    }
-    return sums;
-  }
+  Job<Rows> job;
 
   TEGULA_DEVICE void operator()() const {
-    const SharedArray<float> values{shared_memory()};  // [warp, column]
-    const SharedArray<Softmax> scores{values.at(warps * pass_columns)};
-    const int own_warp = warp_index();
-    const int head = block_index() % problem.heads;
-    const int token = block_index() / problem.heads;
-    const int query = token % problem.queries;
-    const Request request = request_of(token);
-
-    for (int first = 0; first < problem.value_width; first += pass_columns) {
-      const Sums own = attend(request, query, head, first);
-      TEGULA_UNROLL
-      for (int i = 0; i < lane_columns; ++i) {
-        values.store(own_warp * pass_columns + i * warp_size + lane_index(), own.values[i]);
-      }
-      if (lane_index() == 0) scores.store(own_warp, own.softmax);
+    allow_next_grid();
+    wait_for_previous_grid();
+    Walker walker(find_share<threads>(job.split, thread_index(), Memory::scratch(), [] { sync_block(); }));
+    TEGULA_NO_UNROLL
+    while (true) {
+      const Piece piece = walker.next(job.split);
+      if (piece.tiles == 0) break;
+      if (piece.rows == 0) continue;
+      if (thread_index() == 0) store_record(Memory::piece(), piece);
       sync_block();
+      const int passes = General ? ceil_div(job.split.problem.value_width, window_latent) : 1;
+      TEGULA_NO_UNROLL
+      for (int pass = 0; pass < passes; ++pass) Attention<T, Rows, General>(job, pass).run();
+    }
+    if (General && !job.cuts) write_padding();
+  }
 
-      for (int column = thread_index(); column < pass_columns && first + column < problem.value_width;
-           column += threads) {
-        Softmax softmax;
-        float sum = 0;
-        for (int warp = 0; warp < warps; ++warp) {
-          sum *= softmax.raise(scores.load(warp).base);
-          sum += softmax.add(scores.load(warp)) * values.load(warp * pass_columns + column);
-        }
-        sum *= problem.finish_row(softmax, request.index, query, head);
-        problem.out.store(sum, request.index, query, head, first + column);
+  /// Otherwise the kernel that combines does this.
+  TEGULA_DEVICE void write_padding() const {
+    const Problem& problem = job.split.problem;
+    const QueryRange owned = problem.owned_queries();
+    for (int query = block_index(); problem.ragged() && query < problem.queries; query += block_count()) {
+      if (query >= owned.begin && query < owned.end) continue;
+      for (int head = thread_index(); head < problem.heads; head += threads) {
+        problem.finish_row(Softmax(), 0, query, head);
+        for (int column = 0; column < problem.value_width; ++column) *problem.out.at<bf16>(0, query, head, column) = {};
       }
-      sync_block();
     }
   }
 };
 
+bool is_aligned(const View<4>& view) {
+  const int64_t strides = (view.strides[0] | view.strides[1] | view.strides[2]) * size_of(view.dtype);
+  return (reinterpret_cast<intptr_t>(view.data) | strides) % 16 == 0;
+}
+
+bool can_cut(const Problem& problem) {
+  return problem.value_width <= window_latent && problem.value_width % 16 == 0 && is_aligned(problem.out);
+}
+
+/// How a problem runs on a device.
+struct Choice {
+  bool general;
+  bool converts;
+  Slicing slicing;
+  int rows;
+  int stages;
+  Plan plan;
+};
+
+int shared_bytes(const Choice& choice, int stages) {
+  return choice.rows == strip_rows ? Layout<strip_rows>{stages, choice.converts}.bytes()
+                                   : Layout<2 * strip_rows>{stages, choice.converts}.bytes();
+}
+
+/// As many blocks as registers allow and as have two stages each, and then as many stages as fit. Returns the blocks.
+int share_memory(Choice& choice, const DeviceInfo& device) {
+  constexpr int reserved = 1024;  // For each block but the first.
+  const auto fits = [&](int blocks, int stages) {
+    return blocks * (shared_bytes(choice, stages) + reserved) - reserved <= device.shared_bytes;
+  };
+  int blocks = choice.rows == strip_rows ? 3 : 2;
+  choice.stages = choice.general ? 0 : 2;
+  while (blocks > 1 && !fits(blocks, choice.stages)) --blocks;
+  while (!choice.general && choice.stages < max_stages && fits(blocks, choice.stages + 1)) ++choice.stages;
+  return blocks * device.multiprocessors;
+}
+
+Choice choose(const Problem& problem, const DeviceInfo& device) {
+  Choice choice{};
+  choice.slicing = with_cache_format(problem.format, [&]<class Format>() { return Slicing::of<Format>(problem); });
+  const bool cache_aligned = choice.slicing.scale_bytes > 0 ||
+                             (is_aligned(problem.latent) && is_aligned(problem.rope) && is_aligned(problem.extra));
+  choice.general = !can_cut(problem) || problem.rope_width > window_rope || choice.slicing.row_rope_bytes % 16 != 0 ||
+                   !cache_aligned || !is_aligned(problem.q_latent) || !is_aligned(problem.q_rope);
+  choice.converts = choice.general || problem.format != CacheFormat::plain;
+
+  // A gang's blocks read the same keys at about the same time, so all but one find them in L2.
+  const int rows = ceil_div(problem.tokens(), std::max(problem.requests(), 1)) * problem.group();
+  choice.rows = choice.general || rows <= strip_rows ? strip_rows : 2 * strip_rows;
+  const int blocks = share_memory(choice, device);
+  const int gang = std::min({ceil_div(rows, choice.rows), blocks, 8});
+  choice.plan = make_plan(problem, Team::of(choice.rows, gang), blocks);
+  if (!can_cut(problem)) choice.plan.max_length = tile_keys;
+  return choice;
+}
+
+template <class T, int Rows, bool General>
+void launch_decode(const Problem& problem, const Choice& choice, const Resources& resources) {
+  const int windows = std::max(ceil_div(problem.value_width, window_latent), ceil_div(problem.rope_width, window_rope));
+  for (int first = 0; first < problem.tokens(); first += choice.plan.launch_tokens) {
+    const Decode<T, Rows, General> decode{{.split = make_split(problem, choice.plan, first, resources.workspace),
+                                           .layout = {choice.stages, choice.converts},
+                                           .slicing = choice.slicing,
+                                           .windows = windows,
+                                           .cuts = can_cut(problem)}};
+    launch(decode, {.blocks = choice.plan.blocks,
+                    .shared_bytes = decode.job.layout.bytes(),
+                    .stream = resources.stream,
+                    .overlap_previous = true});
+    if (!decode.job.cuts) continue;
+    with_half_type(problem.out.dtype,
+                   [&]<class Out>() { launch_combine<Out>(decode.job.split, choice.plan, resources); });
+  }
+}
+
+size_t workspace(const Problem& problem, const DeviceInfo& device) {
+  if (!can_cut(problem)) return 0;
+  const Plan plan = choose(problem, device).plan;
+  return make_partials(problem, plan, 0, plan.launch_tokens).bytes();
+}
+
 void run(const Problem& problem, const Resources& resources) {
-  with_half_type(problem.out.dtype, [&]<class Plain>() {
-    with_cache_format<Plain>(problem.format, [&]<class T>() {
-      launch(DecodeRow<T>{problem}, {.blocks = int64_t{problem.tokens()} * problem.heads,
-                                     .shared_bytes = DecodeRow<T>::shared_bytes,
-                                     .stream = resources.stream});
-    });
+  const Choice choice = choose(problem, resources.device);
+  // e4m3 is exact in float16, and takes the fewest instructions to get there.
+  with_half_type(problem.fp8_queries() ? DType::f16 : problem.out.dtype, [&]<class T>() {
+    if (choice.general) return launch_decode<T, strip_rows, true>(problem, choice, resources);
+    if (choice.rows == strip_rows) return launch_decode<T, strip_rows, false>(problem, choice, resources);
+    launch_decode<T, 2 * strip_rows, false>(problem, choice, resources);
   });
 }
 
 }  // namespace
+}  // namespace tegula::mla::gpu
 
-const Kernel<Problem> decode_gpu{.name = "gpu", .device = DeviceKind::gpu, .run = run};
-
-}  // namespace tegula::mla
+const tegula::Kernel<tegula::mla::Problem> tegula::mla::decode_gpu{
+    .name = "gpu", .device = DeviceKind::gpu, .workspace = gpu::workspace, .run = gpu::run};

@@ -1,6 +1,4 @@
 // Decode on Hopper: one persistent block for each multiprocessor, then a small kernel that combines split rows.
-#include <bit>
-
 #include "mla/combine.h"
 #include "mla/sm90_loader.h"
 #include "mla/sm90_plan.h"
@@ -95,40 +93,6 @@ struct Parts {
 };
 
 template <class T, int Width>
-void launch_combine(const Problem& problem, const Plan& plan, const Partials& partials, const Resources& resources) {
-  using Kernel = Combine<T, Width>;
-  const int tasks = partials.rows * Kernel::row_tasks;
-  const int multiprocessors = resources.device.multiprocessors;
-
-  const int room = multiprocessors * Kernel::blocks_per_multiprocessor * Kernel::warps;
-
-  // Enough warps to load the parts of a row of twice the mean length at once, or of a shared prefix. That sets the
-  // order of sums, so batch invariance fixes it.
-  const int parts =
-      std::max(2 * plan.gangs / std::max(problem.batch, 1) / problem.kv_heads, plan.shares_prefixes ? 8 : 0);
-  int ways = problem.batch_invariant ? 2 : 1;
-  while (!problem.batch_invariant && ways < Kernel::warps && ways * Kernel::depth < parts &&
-         tasks <= room / (2 * ways)) {
-    ways *= 2;
-  }
-
-  // A narrow loop splits few of many rows. Half of the device is enough for those, and the next kernel gets the rest.
-  const int lone_warps =
-      std::clamp(plan.team.block_rows == wide_rows ? room : room / 2, ceil_div(tasks, warp_size), tasks);
-  const int warps = ways > 1 ? tasks * ways : lone_warps;
-  const int blocks = ceil_div(warps, Kernel::warps);
-
-  // A few blocks are bound by their multiprocessors' links to L2, so they ask for enough memory to get one each.
-  launch(
-      Kernel{problem, partials, Divider(problem.heads), Divider(problem.queries),
-             std::countr_zero(static_cast<unsigned>(ways))},
-      {.blocks = blocks,
-       .shared_bytes = blocks <= multiprocessors / 4 ? resources.device.shared_bytes / 2 + 2048 : Kernel::shared_bytes,
-       .stream = resources.stream,
-       .overlap_previous = true});
-}
-
-template <class T, int Width>
 void launch_decode(const Problem& problem, const Resources& resources) {
   const Plan plan = make_plan(problem, resources.device.multiprocessors);
 
@@ -141,7 +105,7 @@ void launch_decode(const Problem& problem, const Resources& resources) {
                     .cluster = decode.clustered() ? 2 : 1,
                     .stream = resources.stream,
                     .overlap_previous = true});
-    launch_combine<T, Width>(problem, plan, decode.split.partials, resources);
+    launch_combine<T>(decode.split, plan, resources);
   }
 }
 

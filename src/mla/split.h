@@ -55,13 +55,6 @@ struct alignas(16) Piece {
   [[nodiscard]] TEGULA_DEVICE bool is_whole() const { return first_tile == 0 && ends != 0 && of_prefix == 0; }
 };
 
-/// A row of q and out.
-struct Place {
-  int request;
-  int query;  ///< On the query axis.
-  int head;
-};
-
 /// A block's stretch of its line, measured from the start of the item in which it begins.
 struct alignas(16) Share {
   int item;
@@ -80,6 +73,7 @@ struct Split {
   Partials partials;  ///< Its rows are those that this launch works on.
   Team own_team;
   Team prefix_team;
+  int block_slots;    ///< Of each block, among the partials.
   int gangs;          ///< On the requests' own line, when it is the only one.
   uint64_t fraction;  ///< `gang_fraction` of those.
   int first_token;
@@ -107,12 +101,12 @@ struct Split {
       return {0, rows, slabs(rows, prefix_team), 0, larger(schedule.bundle_tiles(index), 1)};
     }
     const int first_tile = schedule.shared_tiles(index);
-    const auto length = static_cast<unsigned>(within(problem.lengths[index], 0, max_length));
+    const auto length = static_cast<unsigned>(within(problem.key_count(index), 0, max_length));
     const int tiles = larger(static_cast<int>(ceil_div(length, tile_keys)) - first_tile, 1);
     if (even_slabs > 0) return {0, request_rows(), even_slabs, first_tile, tiles};
 
-    const int token = problem.ragged() ? problem.query_start(index) : index * problem.queries;
-    const int end = problem.ragged() ? problem.query_start(index + 1) : token + problem.queries;
+    const int token = problem.ragged() ? problem.query_start(index) : index * problem.request_queries();
+    const int end = problem.ragged() ? problem.query_start(index + 1) : token + problem.request_queries();
     const int first = larger(first_token, token);
     const int rows = larger(smaller(end_token, end) - first, 0) * problem.group();
     return {(first - token) * problem.group(), rows, slabs(rows, own_team), first_tile, tiles};
@@ -140,7 +134,7 @@ struct Split {
     const int number = token_of(place.request, place.query) * problem.heads + place.head - partials.first_row;
     const int home = number + (piece.of_prefix != 0 ? partials.rows : 0);
     const bool chunks = problem.batch_invariant;
-    const int step = chunks ? partials.rows : team(piece.of_prefix != 0).gang.divisor() * wide_rows;
+    const int step = chunks ? partials.rows : team(piece.of_prefix != 0).gang.divisor() * block_slots;
     const int own_slot = chunks ? number + piece.part * step : piece.slot + row;
     Partials::Chain& chain = partials.chains[home];
     if (piece.part == 0) {
@@ -211,7 +205,7 @@ template <int Threads, class Sync>
 TEGULA_DEVICE Share find_share(const Split& split, int thread, tile::Shared scratch, Sync sync) {
   using namespace tile;
   const SharedArray<Costs> warp_totals{scratch + sizeof(Share)};
-  const int batch = split.problem.batch;
+  const int batch = split.problem.requests();
   const int run = ceil_div(batch, Threads);
   const int first = thread * run;
   const int end = smaller(first + run, batch);
@@ -277,7 +271,7 @@ class Walker {
   TEGULA_DEVICE Piece next(const Split& split) {
     const Team& team = split.team(of_prefix_);
     TEGULA_NO_UNROLL
-    while (end_ > team.slab_cost && index_ < split.problem.batch) {
+    while (end_ > team.slab_cost && index_ < split.problem.requests()) {
       const Item item = split.item(index_, of_prefix_);
       const int cost = item.tiles + team.slab_cost;
       if (begin_ >= cost) {
@@ -330,7 +324,7 @@ class Walker {
             .tiles = last - first,
             .part = part,
             .ends = last == item.tiles ? 1 : 0,
-            .slot = split.partials.homes + tile::block_index() * wide_rows,
+            .slot = split.partials.homes + tile::block_index() * split.block_slots,
             .of_prefix = of_prefix_ ? 1 : 0};
   }
 

@@ -154,10 +154,8 @@ def schedule_of(call):
 
 
 def tuned_kernels(backend):
-    """The Hopper kernel by name, so that a shape which it should take cannot fall back unnoticed."""
-    if backend.kernel_device == "gpu" and not backend.hopper:
-        return [None]
-    return ["sm90"] if backend.kernel_device == "gpu" else backend.kernels("mla_decode")
+    """Every kernel by name, so that a shape which the Hopper kernel should take cannot fall back unnoticed."""
+    return backend.kernels("mla_decode")
 
 
 def decode(call, **options):

@@ -20,12 +20,12 @@ def shared_tiles(call):
 @pytest.mark.parametrize("heads", [8, 128])
 def test_any_number_of_multiprocessors(emulator, multiprocessors, heads):
     emulator.set_multiprocessors(multiprocessors)
-    check(make_call("cpu", [0, 500, 3, 3, 130], heads=heads, widths=SMALL, sinks=True), ["sm90"])
+    check(make_call("cpu", [0, 500, 3, 3, 130], heads=heads, widths=SMALL, sinks=True), ["sm90", "gpu"])
 
 
 def test_one_long_request_among_many(emulator):
     emulator.set_multiprocessors(40)
-    check(make_call("cpu", [1] * 9 + [2600] + [1] * 11, heads=2, widths=SMALL), ["sm90"])
+    check(make_call("cpu", [1] * 9 + [2600] + [1] * 11, heads=2, widths=SMALL), ["sm90", "gpu"])
 
 
 def test_a_batch_longer_than_a_block(backend):

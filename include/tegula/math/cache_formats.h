@@ -99,7 +99,7 @@ namespace tegula {
 
 /// Calls `body.operator()<Format>()` with a format's traits. `Plain` is the type of a plain cache.
 template <Half Plain = bf16, class Body>
-decltype(auto) with_cache_format(CacheFormat format, Body&& body) {
+constexpr decltype(auto) with_cache_format(CacheFormat format, Body&& body) {
   switch (format) {
     case CacheFormat::e4m3:
       return body.template operator()<cache::E4m3>();

@@ -42,6 +42,11 @@ struct Softmax {
     return factor;
   }
 
+  /// The same row with its largest score, `top`, as the base.
+  [[nodiscard]] TEGULA_HOST_DEVICE Softmax rebased(float top) const {
+    return sum > 0 ? Softmax{top, sum * power_of_two(base - top)} : *this;
+  }
+
   /// The score that stands for the whole row when it is a part of a longer one; -infinity if it is empty.
   [[nodiscard]] TEGULA_HOST_DEVICE float log2_sum() const { return base + log2f(sum); }
 

@@ -1,0 +1,278 @@
+// A block of the portable kernel attends to one piece: it runs through the keys, and writes the rows.
+#pragma once
+
+#include "mla/gpu_slices.h"
+#include "mla/gpu_strip.h"
+
+namespace tegula::mla::gpu {
+
+/// What the host decides for a launch.
+template <int Rows>
+struct Job {
+  Split split;
+  Layout<Rows> layout;
+  Slicing slicing;
+  int windows;  ///< That a row's columns fill.
+  bool cuts;    ///< Whether a row's keys may be cut among blocks. If not, a piece's one tile stands for them all.
+};
+
+/// Products are in T. The `General` loop takes any widths and alignment: it reads element by element, and where values
+/// are wider than a window, it makes a pass over the keys for each.
+template <class T, int Rows, bool General>
+class Attention {
+  using Memory = Layout<Rows>;
+  static constexpr int strip_count = Rows / strip_rows;
+  static constexpr float slack = 6;
+
+ public:
+  TEGULA_DEVICE Attention(const Job<Rows>& job, int pass)
+      : job_(job), problem_(job.split.problem), warp_(warp_index()), pass_(pass) {}
+
+  TEGULA_DEVICE void run() {
+    const int steps = start();
+    TEGULA_NO_UNROLL
+    for (int step = 0, stage = 0; step < steps; ++step) {
+      if (step % tile_steps == 0) look_up(step / tile_steps + 1);
+      Scores scores[strip_count] = {};
+      const Slice<T> keys = General ? multiply_windows(scores, step) : multiply_stage(scores, step, steps, stage);
+      stage = stage + 1 == job_.layout.stages ? 0 : stage + 1;
+
+      const auto* address = load_shared<std::byte*>(Memory::address(step * step_keys + lane_index() % step_keys));
+      const auto absent = static_cast<uint32_t>(ballot(address == nullptr));
+      add_shares(scores, step);
+      if (absent != 0 || step >= unmasked_steps_) mask_strips(scores, step, absent);
+
+      typename Strip<T>::Block weights[strip_count];
+      for_each_strip([&](int i) { weights[i] = strips_[i].weigh(scores[i], problem_.max_scores ? 0 : slack); });
+      add_values(strips_, weights, keys);
+      sync_warp();
+    }
+    finish();
+  }
+
+ private:
+  template <class Visit>
+  TEGULA_DEVICE static void for_each_strip(Visit visit) {
+    TEGULA_UNROLL
+    for (int strip = 0; strip < strip_count; ++strip) visit(strip);
+  }
+
+  TEGULA_DEVICE static Piece piece() { return load_record<Piece>(Memory::piece()); }
+
+  [[nodiscard]] TEGULA_DEVICE Slice<T> spare() const { return {job_.layout.spare(warp_)}; }
+
+  TEGULA_DEVICE static int end_key(const Piece& piece) {
+    return piece.ends != 0 ? piece.request.length : (piece.first_tile + piece.tiles) * tile_keys;
+  }
+
+  /// Loads the queries, starts the first copies, and returns the number of steps.
+  TEGULA_DEVICE int start() {
+    const Piece own = piece();
+    const int first_key = own.first_tile * tile_keys;
+    const int steps = ceil_div(larger(end_key(own) - first_key, 0), step_keys);
+    unmasked_steps_ = (problem_.unmasked_keys(own.request) - first_key) / step_keys;
+    entry_ = load_entry(own, 0);
+
+    QueryRuns<T> queries[strip_count];
+    if constexpr (!General) {
+      for_each_strip([&](int i) {
+        const int row = i * strip_rows + lane_index() % strip_rows;
+        queries[i].load(query_row(job_.split, own, row), problem_, job_.slicing, warp_);
+      });
+    }
+    scale_ = problem_.score_scale();
+    look_up(0);
+    sync_block();
+    if constexpr (!General) {
+      TEGULA_NO_UNROLL
+      for (int step = 0; step < job_.layout.stages - 1; ++step) start_copies(step, steps, step);
+      for_each_strip([&](int i) {
+        queries[i].store(spare(), problem_);
+        strips_[i].take_queries(spare());
+      });
+    }
+    for_each_strip([&](int i) { strips_[i].clear(); });
+    return steps;
+  }
+
+  /// A thread for each key of one of the piece's tiles loads its entry of the page table, or its index.
+  [[nodiscard]] TEGULA_DEVICE int load_entry(const Piece& own, int tile) const {
+    const int key = (own.first_tile + tile) * tile_keys + thread_index();
+    return thread_index() < tile_keys && key < end_key(own) ? problem_.load_entry(own.request, key) : no_page;
+  }
+
+  /// Turns the entries of a tile into addresses, which the next meeting publishes, and loads those of the tile after.
+  TEGULA_DEVICE void look_up(int tile) {
+    if (thread_index() >= tile_keys) return;
+    const Piece own = piece();
+    const int key = tile * tile_keys + thread_index();
+    const Slot slot = problem_.slot_from(entry_, own.request, own.first_tile * tile_keys + key);
+    entry_ = load_entry(own, tile + 1);
+    store_shared(Memory::address(key), address_of(problem_, slot, own.kv_head));
+  }
+
+  TEGULA_DEVICE void start_copies(int step, int steps, int stage) const {
+    const Shared target = job_.layout.stage(warp_, stage);
+    const Shared keys = Memory::address(step * step_keys);
+    if (step < steps && job_.layout.converts) copy_keys(RawSlice{target}, keys, job_.slicing, warp_);
+    if (step < steps && !job_.layout.converts) copy_keys(Slice<T>{target}, keys, problem_, warp_);
+    commit_copies();
+  }
+
+  /// Refills the stage of the step before, and multiplies this step's keys, which it returns.
+  TEGULA_DEVICE Slice<T> multiply_stage(Scores (&scores)[strip_count], int step, int steps, int stage) const {
+    const int ahead = job_.layout.stages - 1;
+    start_copies(step + ahead, steps, stage == 0 ? ahead : stage - 1);
+    static_assert(max_stages == 4);
+    if (ahead == 1) wait_copies<1>();
+    if (ahead == 2) wait_copies<2>();
+    if (ahead == 3) wait_copies<3>();
+    sync_warp();
+
+    Slice<T> keys{job_.layout.stage(warp_, stage)};
+    if (job_.layout.converts) {
+      convert_keys(spare(), RawSlice{keys.base}, problem_.format, warp_);
+      sync_warp();
+      keys = spare();
+    }
+    add_scores(scores, strips_, keys);
+    return keys;
+  }
+
+  /// The pass's own window comes last, so that it stays for the values.
+  TEGULA_DEVICE Slice<T> multiply_windows(Scores (&scores)[strip_count], int step) {
+    const int row = lane_index() % step_keys;
+    TEGULA_NO_UNROLL
+    for (int turn = 1; turn <= job_.windows; ++turn) {
+      const int slice_number = (pass_ + turn) % job_.windows * warps + warp_;
+      sync_warp();
+      if (step == 0 || job_.windows > 1) {
+        fill_queries(spare(), query_row(job_.split, piece(), row), problem_, slice_number);
+        strips_[0].take_queries(spare());
+      }
+      fill_keys(spare(), load_shared<KeyAddress>(Memory::address(step * step_keys + row)), problem_, slice_number);
+      sync_warp();
+      add_scores(scores, strips_, spare());
+    }
+    return spare();
+  }
+
+  /// The step's one meeting. Warps add in pairs, and then the pairs, so that all get the same bits.
+  TEGULA_DEVICE void add_shares(Scores (&scores)[strip_count], int step) const {
+    for_each_strip([&](int i) { stash(Memory::scores(step, i, warp_), scores[i]); });
+    sync_block();
+    for_each_strip([&](int i) {
+      Scores others[warps - 1];
+      TEGULA_UNROLL
+      for (int other = 1; other < warps; ++other) unstash(others[other - 1], Memory::scores(step, i, warp_ ^ other));
+      for_each(scores[i], [&](Row row, Column key, float& score) {
+        score = (score + others[0](row, key) + (others[1](row, key) + others[2](row, key))) * scale_;
+      });
+    });
+  }
+
+  TEGULA_DEVICE void mask_strips(Scores (&scores)[strip_count], int step, uint32_t absent) const {
+    const Piece own = piece();
+    const int first_key = own.first_tile * tile_keys + step * step_keys;
+    for_each_strip([&](int i) { mask(scores[i], problem_, own, i * strip_rows, first_key, absent); });
+  }
+
+  /// What the warps tell the thread that ends a row, and what it tells them.
+  struct Endings {
+    SharedArray<Vector<float, warps>> peaks{Memory::scratch()};
+    SharedArray<Softmax> softmaxes{peaks.at(Rows)};
+    SharedArray<bf16*> targets{softmaxes.at(Rows)};
+    SharedArray<float> factors{targets.at(Rows)};
+  };
+
+  TEGULA_DEVICE void finish() {
+    const Piece own = piece();
+    const Endings endings;
+    sync_block();  // The scores have been read.
+    for_each_strip([&](int i) { report(strips_[i], endings, i * strip_rows, own); });
+    sync_block();
+    if (thread_index() < own.rows) end_row(endings, thread_index(), own);
+    sync_block();
+    for_each_strip([&](int i) {
+      RowValues factors;
+      load(factors, endings.factors.from(i * strip_rows));
+      if (own.is_whole() && problem_.out.dtype == DType::bf16) {
+        strips_[i].store_sums(Slice<bf16>{spare().base}, factors);
+      } else {
+        strips_[i].store_sums(Slice<f16>{spare().base}, factors);
+      }
+      sync_warp();
+      write_strip(endings.targets.from(i * strip_rows), own.rows - i * strip_rows);
+      sync_warp();
+    });
+    sync_block();
+  }
+
+  TEGULA_DEVICE void report(Strip<T>& strip, const Endings& endings, int top, const Piece& own) const {
+    RowValues peaks;
+    RowValues totals;
+    fill(peaks, 1e-30F);
+    if (!own.is_whole()) {
+      strip.for_each_sum([&](Row row, float sum) { peaks[row] = fmaxf(peaks[row], fabsf(sum)); });
+      reduce_copies(peaks, Max{});
+    }
+    for_each(totals,
+             [&](Row row, float& total) { total = own.request.broken ? not_a_number : strip.softmax[row.slot].sum; });
+    reduce_copies(totals, Sum{});
+    if (!holds_first_copy(totals)) return;
+    for_each(totals, [&](Row row, float total) {
+      store_shared(endings.peaks.at(top + row) + warp_ * int{sizeof(float)}, peaks[row]);
+      if (warp_ == 0) endings.softmaxes.store(top + row, {strip.softmax[row.slot].base, total});
+    });
+  }
+
+  TEGULA_DEVICE void end_row(const Endings& endings, int row, const Piece& own) const {
+    const Partials& partials = job_.split.partials;
+    const Place place = job_.split.place(own, row);
+    const int slot = job_.cuts ? job_.split.link_row(own, row, place) : -1;
+    const Softmax softmax = endings.softmaxes.load(row);
+    endings.targets.store(row, slot >= partials.rows ? reinterpret_cast<bf16*>(partials.values(slot))
+                                                     : problem_.out.at<bf16>(place.request, place.query, place.head));
+    if (slot < 0)
+      return endings.factors.store(row, problem_.finish_row(softmax, place.request, place.query, place.head));
+
+    const auto peaks = endings.peaks.load(row);
+    const float scale = fmaxf(fmaxf(peaks[0], peaks[1]), fmaxf(peaks[2], peaks[3])) / Partials::peak;
+    store_global(partials.headers + slot, {softmax, {scale, scale}});
+    if (partials.tops != nullptr) partials.tops[slot] = softmax.sum == 0 ? -infinity : softmax.base;
+    endings.factors.store(row, quick_divide(1, scale));
+  }
+
+  /// From the spare slice to the rows' targets.
+  TEGULA_DEVICE void write_strip(SharedArray<bf16*> targets, int rows) const {
+    using Run = Packet<16>;
+    constexpr int run = Slice<T>::run;
+    TileMap<strip_rows, latent_columns, warp_size, 1, run>::for_each(
+        lane_index(), [&](int row, int column, int /*turn*/) {
+          const int first =
+              General ? (pass_ * warps + warp_) * latent_columns + column : job_.slicing.value_column(warp_, column);
+          if (row >= rows || first >= problem_.value_width) return;
+          bf16* target = targets.load(row) + first;
+          const Shared source = spare().latent().at(row, column);
+          if constexpr (General) {
+            TEGULA_NO_UNROLL
+            for (int i = 0; i < smaller(problem_.value_width - first, run); ++i) {
+              store_global(target + i, load_shared<bf16>(source + i * int{sizeof(bf16)}));
+            }
+          } else {
+            store_global(reinterpret_cast<Run*>(target), load_shared<Run>(source));
+          }
+        });
+  }
+
+  const Job<Rows>& job_;
+  const Problem& problem_;
+  int warp_;
+  int pass_;
+  Strip<T> strips_[strip_count];
+  float scale_ = 0;
+  int unmasked_steps_ = 0;
+  int entry_ = no_page;
+};
+
+}  // namespace tegula::mla::gpu
