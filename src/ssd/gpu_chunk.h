@@ -15,7 +15,7 @@ namespace tegula::ssd::general {
 using tile::Column;
 using tile::Row;
 
-constexpr int side = 64;  ///< Tokens in a chunk, channels in a block, and state values staged at a time.
+constexpr int side = 64;  ///< Tokens in a chunk, and channels in a block.
 constexpr int warps = 4;
 constexpr int block_threads = warps * tile::warp_size;
 constexpr int piece_columns = 16;
@@ -78,8 +78,10 @@ struct ChunkScan {
   static constexpr int computed_terms = std::max(2, exact_terms<T>);
   using Input = SharedTerms<exact_terms<T>, side>;
   using Mixer = SharedTerms<computed_terms, side>;
-  static_assert(Mixer::bytes <= 2 * Input::bytes, "the mixer takes the place of B and C");
-  static constexpr int shared_bytes = 3 * Input::bytes + side * sizeof(Token);
+  static constexpr int staged_columns = Half<T> ? side : side / 2;  ///< Of B and C, so that all fits in 64 KB.
+  using Staged = SharedTerms<exact_terms<T>, side, staged_columns>;
+  static_assert(Mixer::bytes <= 2 * Staged::bytes, "the mixer takes the place of B and C");
+  static constexpr int shared_bytes = Input::bytes + 2 * Staged::bytes + side * sizeof(Token);
 
   const Problem& p;
   int row;
@@ -87,11 +89,11 @@ struct ChunkScan {
   int first_channel;
   State state;
 
-  Input x{tile::shared_memory()};  // [token][channel]
-  Input B{x.base + Input::bytes};  // [token][state]
-  Input C{B.base + Input::bytes};
+  Input x{tile::shared_memory()};   // [token][channel]
+  Staged B{x.base + Input::bytes};  // [token][state]
+  Staged C{B.base + Staged::bytes};
   Mixer mixer{B.base};  // [t][s]
-  tile::SharedArray<Token> tokens{C.base + Input::bytes};
+  tile::SharedArray<Token> tokens{C.base + Staged::bytes};
 
   /// Takes the state through `count` tokens, and gives log2 of their decay.
   [[nodiscard]] TEGULA_DEVICE float advance(int first, int count, bool with_output) const {
@@ -113,7 +115,7 @@ struct ChunkScan {
     Piece next = state.read(0);
     TEGULA_NO_UNROLL
     for (int n = 0; n < p.state; n += piece_columns) {
-      const int staged = n % side;
+      const int staged = n % staged_columns;
       if (staged == 0) stage_group(first, count, n, with_output);
       Piece piece = next;
       if (n + piece_columns < p.state) next = state.read(n + piece_columns);
@@ -155,7 +157,8 @@ struct ChunkScan {
     }
   }
 
-  TEGULA_DEVICE void fetch(Input target, const View<4>& source, int first, int count, int third, int column,
+  template <class Target>
+  TEGULA_DEVICE void fetch(Target target, const View<4>& source, int first, int count, int third, int column,
                            int columns) const {
     const tile::Window<const T> window{source.at<T>(row, first, third, column), source.strides[1], count,
                                        columns - column};

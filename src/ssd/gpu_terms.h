@@ -61,10 +61,10 @@ TEGULA_DEVICE void multiply_add(tile::Accumulator<M, N, Warps>& sums, const Term
   }
 }
 
-/// A square tile of terms in shared memory.
-template <int Count, int Size>
+/// A tile of terms in shared memory.
+template <int Count, int Size, int Width = Size>
 struct SharedTerms {
-  using Tile = tile::SharedTile<bf16, Size, Size>;
+  using Tile = tile::SharedTile<bf16, Size, Width>;
   static constexpr int bytes = Count * Tile::bytes;
 
   tile::Shared base;
@@ -87,7 +87,7 @@ struct SharedTerms {
   }
 
   template <int Warps>
-  TEGULA_DEVICE void write(const Terms<Count, Size, Size, Warps>& source) const {
+  TEGULA_DEVICE void write(const Terms<Count, Size, Width, Warps>& source) const {
     TEGULA_UNROLL
     for (int i = 0; i < Count; ++i) store(term(i), source.terms[i]);
   }
@@ -108,9 +108,9 @@ struct SharedTerms {
  private:
   template <int Threads, int Run, class T>
   TEGULA_DEVICE void fetch_runs(tile::Window<const T> source) const {
-    constexpr int down = Threads * Run / Size;
-    const int row = static_cast<unsigned>(tile::thread_index()) / (Size / Run);
-    const int column = static_cast<unsigned>(tile::thread_index()) % (Size / Run) * Run;
+    constexpr int down = Threads * Run / Width;
+    const int row = static_cast<unsigned>(tile::thread_index()) / (Width / Run);
+    const int column = static_cast<unsigned>(tile::thread_index()) % (Width / Run) * Run;
     const int rows = column < source.columns ? source.rows - row : 0;
     const T* address = source.at(row, column);
     tile::Vector<T, Run> runs[Size / down] = {};
@@ -126,17 +126,17 @@ struct SharedTerms {
   // Neighbouring threads follow the axis with the smaller stride.
   template <int Threads, class T>
   TEGULA_DEVICE void fetch_pairs(tile::Window<const T> source, int64_t column_stride) const {
-    constexpr int turns = 8;
+    constexpr int turns = std::min(8, Size * Width / 2 / Threads);
     const auto thread = static_cast<unsigned>(tile::thread_index());
     const bool by_rows = source.row_stride < column_stride;
-    const int down = by_rows ? 0 : 2 * Threads / Size;
+    const int down = by_rows ? 0 : 2 * Threads / Width;
     const int right = by_rows ? 2 * Threads / Size : 0;
     const int64_t stride = down * source.row_stride + right * column_stride;
-    int row = by_rows ? thread % Size : thread / (Size / 2);
-    int column = 2 * (by_rows ? thread / Size : thread % (Size / 2));
+    int row = by_rows ? thread % Size : thread / (Width / 2);
+    int column = 2 * (by_rows ? thread / Size : thread % (Width / 2));
     const T* address = source.corner + row * source.row_stride + column * column_stride;
     TEGULA_NO_UNROLL
-    for (; row < Size && column < Size; row += turns * down, column += turns * right) {
+    for (; row < Size && column < Width; row += turns * down, column += turns * right) {
       tile::Vector<T, 2> pairs[turns] = {};
       TEGULA_UNROLL
       for (int turn = 0; turn < turns; ++turn, address += stride) {

@@ -60,6 +60,7 @@ struct Problem {
 };
 
 extern const Kernel<Problem> scan_sm90;
+extern const Kernel<Problem> scan_portable;
 extern const Kernel<Problem> scan_gpu;
 
 }  // namespace tegula::ssd

@@ -1,5 +1,5 @@
 // What the Hopper scan takes, the workspace that it needs, and its launches.
-#include "ssd/sm90/inputs.h"
+#include "ssd/inputs.h"
 #include "ssd/sm90/scan.h"
 
 namespace tegula::ssd {
@@ -53,10 +53,7 @@ void launch_passes(const Problem& problem, const Schedule& schedule, Workspace w
 }
 
 bool supports(const Problem& problem, const DeviceInfo& device) {
-  return device.capability == 90 && problem.x.dtype != DType::f32 && problem.head_dim % 8 == 0 &&
-         problem.state % 8 == 0 && problem.state <= 256 && can_schedule(problem) &&
-         TokenTensor::per_head(problem, problem.out).suits_tma() && has_aligned_pairs(problem.initial.states) &&
-         has_aligned_pairs(problem.final.states) && has_aligned_pairs(problem.saved.states);
+  return device.capability == 90 && suits_tuned_kernels(problem) && can_schedule(problem);
 }
 
 size_t workspace_bytes(const Problem& problem, const DeviceInfo& device) {

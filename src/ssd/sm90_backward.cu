@@ -1,6 +1,6 @@
 // What the Hopper scan's backward pass takes, the workspace that it needs, and its launches.
 #include "runtime/partial_sums.h"
-#include "ssd/sm90/inputs.h"
+#include "ssd/inputs.h"
 #include "ssd/sm90_backward/boundaries.h"
 #include "ssd/sm90_backward/gradients.h"
 #include "ssd/sm90_backward/streams.h"

@@ -16,6 +16,7 @@ const Operation<Problem> scan_kernels("ssd_scan",
                                           &scan_sm90,
 #endif
 #if TEGULA_WITH_GPU
+                                          &scan_portable,
                                           &scan_gpu,
 #endif
                                       },

@@ -5,8 +5,8 @@
 // The dot products are the same for every head of a group, so they stay in registers for all the block's masks.
 #pragma once
 
+#include "ssd/range.h"
 #include "ssd/sm90/block.h"
-#include "ssd/sm90/range.h"
 
 namespace tegula::ssd::sm90 {
 

@@ -50,13 +50,6 @@ struct SlabState {
   }
 };
 
-/// States move two elements at a time.
-inline bool has_aligned_pairs(const View<4>& states) {
-  if (!states) return true;
-  return states.strides[3] == 1 && (states.strides[0] | states.strides[1] | states.strides[2]) % 2 == 0 &&
-         reinterpret_cast<uintptr_t>(states.data) % (size_t{2} * size_of(states.dtype)) == 0;
-}
-
 /// A slab of one slot. Rows are contiguous, aligned to two elements, and a multiple of eight long.
 struct PoolState {
   void* data;

@@ -4,8 +4,8 @@
 
 #include "tegula/math/split_factor.h"
 
+#include "ssd/range.h"
 #include "ssd/sm90/block.h"
-#include "ssd/sm90/range.h"
 
 namespace tegula::ssd::sm90 {
 

@@ -1,15 +1,15 @@
-// The scan's tensors as TMA sees them. One that it cannot read, for its alignment or the order of its axes, is first
-// copied to where it can.
+// The scan's tensors as its tuned kernels read them: by TMA or by copies of 16 bytes, which ask the same. One that they
+// cannot read, for its alignment or the order of its axes, is first copied to where they can.
 #pragma once
 
 #include <utility>
 
 #include "tegula/layout.h"
-#include "tegula/tile/tma.h"
+#include "tegula/tile/global.h"
 
 #include "ssd/problem.h"
 
-namespace tegula::ssd::sm90 {
+namespace tegula::ssd {
 
 /// x, z, out, B or C.
 struct TokenTensor {
@@ -32,6 +32,19 @@ struct TokenTensor {
   [[nodiscard]] size_t bytes() const { return shape[0] * shape[1] * shape[2] * shape[3] * sizeof(bf16); }
   [[nodiscard]] Tensor on(Device device) const { return {view.data, view.dtype, device, shape, view.strides}; }
 };
+
+/// States move two elements at a time.
+inline bool has_aligned_pairs(const View<4>& states) {
+  if (!states) return true;
+  return states.strides[3] == 1 && (states.strides[0] | states.strides[1] | states.strides[2]) % 2 == 0 &&
+         reinterpret_cast<uintptr_t>(states.data) % (size_t{2} * size_of(states.dtype)) == 0;
+}
+
+inline bool suits_tuned_kernels(const Problem& problem) {
+  return problem.x.dtype != DType::f32 && problem.head_dim % 8 == 0 && problem.state % 8 == 0 && problem.state <= 256 &&
+         TokenTensor::per_head(problem, problem.out).suits_tma() && has_aligned_pairs(problem.initial.states) &&
+         has_aligned_pairs(problem.final.states) && has_aligned_pairs(problem.saved.states);
+}
 
 /// Calls `copy(view, tensor, place)` for each input that needs a copy, and returns the bytes of workspace that those
 /// take. `place` is an offset in the workspace; or nothing, for the one of x and z that goes into `out`. The scan reads
@@ -70,4 +83,4 @@ inline Problem with_readable_inputs(Problem problem, std::byte* workspace, const
   return problem;
 }
 
-}  // namespace tegula::ssd::sm90
+}  // namespace tegula::ssd

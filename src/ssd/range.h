@@ -7,7 +7,7 @@
 
 #include "tegula/math/half.h"
 
-namespace tegula::ssd::sm90 {
+namespace tegula::ssd {
 
 template <class T>
 constexpr bool needs_scaling = std::same_as<T, f16>;
@@ -24,4 +24,4 @@ TEGULA_DEVICE float inverse_of_scale(float scale) {
   return std::bit_cast<float>((254 << 23) - std::bit_cast<int>(scale));
 }
 
-}  // namespace tegula::ssd::sm90
+}  // namespace tegula::ssd

@@ -1,0 +1,105 @@
+// The state of some channels of a head, in one warp's registers, and its ways to and from global memory.
+#pragma once
+
+#include "tegula/tile/tile.h"
+
+#include "ssd/windows.h"
+
+namespace tegula::ssd::portable {
+
+using tile::Column;
+using tile::Row;
+
+constexpr int square = 16;  ///< The side of the smallest register tile.
+
+/// [channel][state], in parts of 16 columns.
+template <int Channels, int Size>
+struct State {
+  using Part = tile::Accumulator<Channels, square>;
+  static constexpr int floats = Channels * Size;
+
+  Part parts[Size / square];
+
+  /// Calls `visit(part, its first column)`.
+  template <class Visit>
+  TEGULA_DEVICE void for_each_part(Visit visit) {
+    TEGULA_UNROLL
+    for (int index = 0; index < Size / square; ++index) visit(parts[index], index * square);
+  }
+
+  TEGULA_DEVICE void clear() {
+    for_each_part([](Part& part, int) { fill(part, 0); });
+  }
+
+  TEGULA_DEVICE void scale(float factor) {
+    for_each_part([&](Part& part, int) { for_each(part, [&](Row, Column, float& value) { value *= factor; }); });
+  }
+
+  TEGULA_DEVICE void hand_on(float* target) {
+    for_each_part([&](Part& part, int first) { stash(target + first * Channels, part); });
+  }
+
+  /// state = decay * state + what `hand_on` wrote
+  TEGULA_DEVICE void decay_and_add(float decay, const float* source) {
+    for_each_part([&](Part& part, int first) {
+      Part added;
+      unstash(added, source + first * Channels);
+      for_each(part, [&](Row row, Column column, float& value) { value = decay * value + added(row, column); });
+    });
+  }
+
+  /// The window's elements are of `dtype`, and lie in aligned pairs. The state holds zeros on entry.
+  TEGULA_DEVICE void read(tile::Window<std::byte> source, DType dtype) {
+    if (dtype == DType::f32) {
+      for_each_pair<float>(source, [](const auto* address, float& first, float& second) {
+        const auto pair = tile::load_global(address);
+        first = pair[0];
+        second = pair[1];
+      });
+      return;
+    }
+    // The bits wait in the state's own registers, so that all loads are in flight before the first is used.
+    for_each_pair<uint16_t>(source, [](const auto* address, float& first, float&) {
+      first = std::bit_cast<float>(tile::load_global(address));
+    });
+    for_each_part([&](Part& part, int) {
+      tile::for_each_pair(part, [&](Row, Column, float& first, float& second) {
+        const auto word = std::bit_cast<uint32_t>(first);
+        const FloatPair pair = dtype == DType::bf16 ? unpack<bf16>(word) : unpack<f16>(word);
+        first = pair.first;
+        second = pair.second;
+      });
+    });
+  }
+
+  TEGULA_DEVICE void write(tile::Window<std::byte> target, DType dtype) {
+    if (dtype == DType::f32) {
+      for_each_pair<float>(
+          target, [](auto* address, float first, float second) { tile::store_global(address, {{first, second}}); });
+      return;
+    }
+    for_each_pair<uint16_t>(target, [&](auto* address, float first, float second) {
+      const uint32_t word = dtype == DType::bf16 ? pack<bf16>(first, second) : pack<f16>(first, second);
+      tile::store_global(address, std::bit_cast<tile::Vector<uint16_t, 2>>(word));
+    });
+  }
+
+ private:
+  /// Calls `visit(address, first, second)` for this lane's pairs inside a window, whose stride counts elements.
+  template <class Element, class Visit>
+  TEGULA_DEVICE void for_each_pair(tile::Window<std::byte> window, Visit visit) {
+    tile::PerRow<Channels> rows;
+    for_each(rows, [&](Row row, float& /*unused*/) {
+      if (row >= window.rows) return;
+      Element* start = reinterpret_cast<Element*>(window.corner) + row * window.row_stride;
+      for_each_part([&](Part& part, int left) {
+        tile::for_each_pair(part, [&](Row other, Column column, float& first, float& second) {
+          if (other.slot != row.slot || left + column >= window.columns) return;
+          visit(reinterpret_cast<tile::Vector<Element, 2>*>(start + column + left), first, second);
+        });
+      });
+    });
+  }
+};
+
+}  // namespace tegula::ssd::portable
