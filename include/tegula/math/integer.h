@@ -1,6 +1,8 @@
 // Integer rounding, for sizes that are not negative.
 #pragma once
 
+#include <cstdint>
+
 #include "tegula/math/qualifiers.h"
 
 namespace tegula {
@@ -31,5 +33,17 @@ template <class T>
 TEGULA_HOST_DEVICE constexpr T within(T value, T low, T high) {
   return smaller(larger(value, low), high);
 }
+
+/// nvcc 13.0 miscompiles <bit>'s functions for these in device code.
+TEGULA_HOST_DEVICE int count_bits(uint64_t bits) {
+#ifdef __CUDA_ARCH__
+  return __popcll(bits);
+#else
+  return __builtin_popcountll(bits);
+#endif
+}
+
+/// The number of the lowest bit that is set.
+TEGULA_HOST_DEVICE int lowest_bit(uint64_t bits) { return count_bits(~bits & (bits - 1)); }
 
 }  // namespace tegula

@@ -107,6 +107,11 @@ TEGULA_DEVICE void bulk_load(Shared target, const void* source, int bytes, Barri
   arch::bulk_load(target, source, bytes, barrier.address, reuse);
 }
 
+TEGULA_DEVICE void bulk_multicast(Shared target, const void* source, int bytes, Barrier barrier, uint16_t blocks,
+                                  Reuse reuse = Reuse::normal) {
+  arch::bulk_multicast(target, source, bytes, barrier.address, blocks, reuse);
+}
+
 TEGULA_DEVICE void bulk_store(void* target, Shared source, int bytes, Reuse reuse = Reuse::normal) {
   arch::bulk_store(target, source, bytes, reuse);
 }

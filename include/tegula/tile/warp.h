@@ -1,6 +1,7 @@
 // Work among the lanes of one warp. Every lane takes part in each function.
 #pragma once
 
+#include <bit>
 #include <cmath>
 
 #include "tegula/tile/arch/target.h"
@@ -11,6 +12,11 @@ constexpr int warp_size = Lanes::warp_size;
 
 /// The shuffle tells the compiler that all lanes agree, so branches and addresses built on this are uniform.
 TEGULA_DEVICE int warp_index() { return shuffle(thread_index() / warp_size, 0); }
+
+template <class T>
+TEGULA_DEVICE T* shuffle_pointer(T* pointer, int lane) {
+  return std::bit_cast<T*>(shuffle(std::bit_cast<uintptr_t>(pointer), lane));
+}
 
 struct Sum {
   template <class T>

@@ -1,6 +1,8 @@
 // Hopper's asynchronous matrix products, by a warpgroup.
 #pragma once
 
+#include "tegula/math/formats.h"
+#include "tegula/tile/bytes.h"
 #include "tegula/tile/registers.h"
 #include "tegula/tile/shared.h"
 
@@ -73,6 +75,22 @@ TEGULA_DEVICE void start_product(Accumulator<M, N, warpgroup_warps>& sums, A&& a
         arch::wgmma<T, N, is_transposed<Left>, !is_transposed<B>>(sums.values[strip], left, right, add || k > 0);
       }
     }
+  }
+}
+
+/// The same on the FP8 tensor cores, whose sums keep about 14 bits. `b` is a transposed tile.
+template <int N, int K, class Stored>
+TEGULA_DEVICE void start_product(Accumulator<64, N, warpgroup_warps>& sums,
+                                 ByteOperand<e4m3, 64, K, warpgroup_warps>& a, Transposed<Stored> b, bool add = true) {
+  static_assert(std::same_as<e4m3, typename Stored::Element>, "the factors of a product must have one element type");
+  static_assert(Stored::columns == K && Stored::rows == N, "a product takes M x K by K x N");
+  detail::pin(a.pairs);
+  detail::pin(sums);
+  arch::wgmma_fence();
+  TEGULA_UNROLL
+  for (int k = 0; k < K; k += 32) {
+    arch::wgmma_e4m3<N>(sums.values[0], &a.pairs.values[0][k / 8], detail::describe<true>(b.stored, 0, k),
+                        add || k > 0);
   }
 }
 

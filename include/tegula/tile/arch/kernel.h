@@ -1,5 +1,6 @@
 // What every target asks of a kernel. It is a trivially copyable object: its members are its parameters, `operator()`
-// is its body, and `threads` is its block size. An optional `blocks_per_multiprocessor` caps its registers.
+// is its body, and `threads` is its block size. An optional `blocks_per_multiprocessor` caps its registers; an
+// optional `registers` names the cap itself.
 #pragma once
 
 #include <limits>
@@ -17,6 +18,16 @@ consteval int resident_blocks() {
     return Kernel::blocks_per_multiprocessor;
   } else {
     return 1;
+  }
+}
+
+/// 0 if the kernel names none.
+template <class Kernel>
+consteval int named_registers() {
+  if constexpr (requires { Kernel::registers; }) {
+    return Kernel::registers;
+  } else {
+    return 0;
   }
 }
 

@@ -14,6 +14,20 @@ __global__ __launch_bounds__(Kernel::threads, Resident) void entry(const __grid_
   kernel();
 }
 
+template <class Kernel>
+__global__ __maxnreg__(Kernel::registers) void capped_entry(const __grid_constant__ Kernel kernel) {
+  kernel();
+}
+
+template <class Kernel>
+constexpr auto entry_of() {
+  if constexpr (named_registers<Kernel>() > 0) {
+    return capped_entry<Kernel>;
+  } else {
+    return entry<Kernel>;
+  }
+}
+
 /// Readies a kernel for the current device, once, and says whether its code there can wait for a previous grid.
 template <class Kernel>
 bool prepare() {
@@ -27,10 +41,10 @@ bool prepare() {
   // undo another thread's.
   int most = 0;
   check_status(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device), "querying the device");
-  check_status(cudaFuncSetAttribute(entry<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
+  check_status(cudaFuncSetAttribute(entry_of<Kernel>(), cudaFuncAttributeMaxDynamicSharedMemorySize, most),
                "reserving shared memory");
   cudaFuncAttributes code{};
-  check_status(cudaFuncGetAttributes(&code, entry<Kernel>), "querying a kernel");
+  check_status(cudaFuncGetAttributes(&code, entry_of<Kernel>()), "querying a kernel");
   prepared_on = device;
   can_wait = code.ptxVersion >= 90;
   return can_wait;
@@ -60,7 +74,7 @@ void launch(const Kernel& kernel, const Launch& shape) {
                                   static_cast<cudaStream_t>(shape.stream),
                                   attributes,
                                   count};
-  arch::check_status(cudaLaunchKernelEx(&config, arch::entry<Kernel>, kernel), "launching a kernel");
+  arch::check_status(cudaLaunchKernelEx(&config, arch::entry_of<Kernel>(), kernel), "launching a kernel");
 }
 
 /// Queues the zeroing of device memory.

@@ -80,15 +80,15 @@ inline constexpr Collective matrix_transpose{"movmatrix", transpose_words};
 }
 
 /// Writes a lane's `count` words of a 16 x 16 left factor, or with two, of a 8 x 16 right one, to [summed][stride].
-template <Half T>
+template <class T>
 void spread_factor(float* matrix, int stride, int lane, const uint32_t* words, int count) {
   const int row_slots = count / 2;
   for (int word = 0; word < count; ++word) {
-    const FloatPair pair = unpack<T>(words[word]);
+    const auto pair = std::bit_cast<std::array<T, 2>>(words[word]);
     const int at =
         arch::NvidiaLanes::column(lane, word / row_slots * 2) * stride + arch::NvidiaLanes::row(lane, word % row_slots);
-    matrix[at] = pair.first;
-    matrix[at + stride] = pair.second;
+    matrix[at] = to_float(pair[0]);
+    matrix[at + stride] = to_float(pair[1]);
   }
 }
 

@@ -153,10 +153,18 @@ void tma_add(const TensorMap& map, const int (&at)[Rank], Shared source) {
 
 inline void prefetch_tensor_map(const TensorMap& /*map*/) {}
 
-[[gnu::noinline]] inline void bulk_load(Shared target, const void* source, int bytes, Shared barrier, Reuse /*reuse*/) {
+[[gnu::noinline]] inline void bulk_multicast(Shared target, const void* source, int bytes, Shared barrier,
+                                             uint16_t blocks, Reuse /*reuse*/) {
   host::check_bulk(source, bytes);
   const auto* first = static_cast<const std::byte*>(source);
-  host::start_load(*host::self->block, target, {first, first + bytes}, 16, barrier);
+  for (unsigned ranks = blocks; ranks != 0; ranks &= ranks - 1) {
+    host::start_load(host::block_of_rank(std::countr_zero(ranks), "a TMA multicast"), target, {first, first + bytes},
+                     16, barrier);
+  }
+}
+
+inline void bulk_load(Shared target, const void* source, int bytes, Shared barrier, Reuse reuse) {
+  bulk_multicast(target, source, bytes, barrier, 1U << host::self->block->rank, reuse);
 }
 
 [[gnu::noinline]] inline void bulk_store(void* target, Shared source, int bytes, Reuse /*reuse*/) {

@@ -2,6 +2,7 @@
 // them aside and leaves poison in the accumulators until the wait.
 #pragma once
 
+#include "tegula/math/formats.h"
 #include "tegula/tile/arch/host/matrix.h"
 
 namespace tegula::tile {
@@ -14,8 +15,16 @@ inline Warpgroup& warpgroup_of(const Warp& warp) {
   return groups[warp.index / 4];
 }
 
+/// One byte of each two. A product of e4m3 factors is the sum of those of their even and their odd bytes.
+template <int Which>
+struct ByteOfPair {
+  e4m3 bytes[2];
+
+  friend float to_float(ByteOfPair pair) { return tegula::to_float(pair.bytes[Which]); }
+};
+
 /// Reads rows `first` to `end` of an operand in shared memory into [16 summed][stride].
-template <Half T>
+template <class T>
 void read_factor(float* matrix, int stride, int first, int end, uint64_t descriptor, bool transposed,
                  const Agent& agent) {
   const auto field = [&](int bit) { return static_cast<int>(descriptor >> bit & 0x3fff) << 4; };
@@ -62,13 +71,13 @@ inline HeldSums& hold_sums(Warpgroup& group, Thread* threads, size_t number) {
 }
 
 /// `common` is what all four warps know: each reads all of b, but only its own rows of a.
-template <Half T>
+template <class T>
 void compute_product(Warpgroup& group, Warp* warps, size_t number, const Clock& common) {
   Thread* threads = warps[0].threads;
   const Product& product = threads[0].products[number];
   HeldSums& held = hold_sums(group, threads, number);
   held.group = group.groups.open();
-  if (!product.add) std::ranges::fill(held.values, 0.0F);
+  if (!product.add && !std::same_as<T, ByteOfPair<1>>) std::ranges::fill(held.values, 0.0F);
 
   const Access mark{held.group, group.actor};
   float a[16 * 64];
@@ -106,7 +115,12 @@ inline bool commit_in_warpgroup(Warp& last) {
   Clock common = warps[0].known;
   for (int warp = 1; warp < 4; ++warp) common.intersect(warps[warp].known);
   for (size_t number = 0; number < products.size(); ++number) {
-    (products[number].is_bf16 ? compute_product<bf16> : compute_product<f16>)(group, warps, number, common);
+    if (products[number].is_e4m3) {
+      compute_product<ByteOfPair<0>>(group, warps, number, common);
+      compute_product<ByteOfPair<1>>(group, warps, number, common);
+    } else {
+      (products[number].is_bf16 ? compute_product<bf16> : compute_product<f16>)(group, warps, number, common);
+    }
   }
   ++group.groups.committed;
   for (Thread& thread : threads) thread.products.clear();
@@ -195,6 +209,11 @@ template <Half T, int Width, bool TransposeB>
 void wgmma(float* sums, uint32_t* a, MatrixDescriptor b, bool add) {
   host::note_product(
       {sums, {a[0], a[1], a[2], a[3]}, 0, b.bits, Width, std::same_as<T, bf16>, true, false, TransposeB, add});
+}
+
+template <int Width>
+void wgmma_e4m3(float* sums, uint32_t* a, MatrixDescriptor b, bool add) {
+  host::note_product({sums, {a[0], a[1], a[2], a[3]}, 0, b.bits, Width, false, true, false, false, add, true});
 }
 
 }  // namespace arch

@@ -82,6 +82,15 @@ TEGULA_DEVICE void bulk_load(Shared target, const void* source, int bytes, Share
       : "memory");
 }
 
+TEGULA_DEVICE void bulk_multicast(Shared target, const void* source, int bytes, Shared barrier, uint16_t blocks,
+                                  Reuse reuse) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint [%0], [%1], "
+      "%2, [%3], %4, %5;" ::"r"(target.address),
+      "l"(source), "r"(bytes), "r"(barrier.address), "h"(blocks), "l"(cache_policy(reuse))
+      : "memory");
+}
+
 TEGULA_DEVICE void bulk_store(void* target, Shared source, int bytes, Reuse reuse) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(target),
                "r"(source.address), "r"(bytes), "l"(cache_policy(reuse))

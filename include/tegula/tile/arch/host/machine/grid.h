@@ -93,7 +93,9 @@ inline void start_block(Block& block) {
     warp.block = &block;
     warp.threads = &block.threads[static_cast<size_t>(index) * warp_lanes];
     warp.actor = block.cluster->add_actor({ActorInfo::warp, block.index, index});
-    warp.registers = std::min(65536 / (warps * warp_lanes * grid.blocks_per_multiprocessor) / 8 * 8, 256);
+    warp.registers = grid.registers > 0
+                         ? grid.registers
+                         : std::min(65536 / (warps * warp_lanes * grid.blocks_per_multiprocessor) / 8 * 8, 256);
   }
   for (int index = 0; index < grid.threads; ++index) {
     Thread& thread = block.threads[index];

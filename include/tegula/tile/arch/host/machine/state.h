@@ -63,6 +63,7 @@ struct Product {
   bool transpose_a;
   bool transpose_b;
   bool add;
+  bool is_e4m3 = false;
 };
 
 /// What a thread is blocked on, for the report of a deadlock.
@@ -232,6 +233,7 @@ struct Grid {
   size_t kernel_bytes;
   void (*body)(const void*);
   int threads;
+  int registers;  ///< 0: as many as fit.
   int blocks_per_multiprocessor;
   Launch shape;
 };
