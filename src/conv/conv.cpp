@@ -38,7 +38,7 @@ const Operation<StepProblem> step_kernels("causal_conv_step",
                                               &conv::step_gpu,
 #endif
                                           },
-                                          {&conv::step_cpu});
+                                          cpu::kernels<StepProblem>());
 
 Filter read_filter(Operands& operands, const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias,
                    bool silu) {

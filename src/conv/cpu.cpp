@@ -1,9 +1,11 @@
 // The convolution's main loops on a CPU. A task walks a few vectors of channels along one part of the tokens.
 #include <algorithm>
+#include <optional>
 
 #include "tegula/math/integer.h"
 
 #include "conv/cpu_states.h"
+#include "conv/cpu_step.h"
 #include "conv/walk.h"
 #include "cpu/channels.h"
 #include "cpu/kernel.h"
@@ -11,44 +13,69 @@
 namespace tegula::conv::inline TEGULA_CPU_LEVEL {
 namespace {
 
-using cpu::Channels;
-
 constexpr int task_channels = 512;
 
 // A part this short stays in the cache from one vector of channels to the next.
 constexpr int part_tokens = 32;
 
-template <class Visit>
-void for_each_walk(const Problem& p, int parts, Visit visit) {
-  const int blocks = ceil_div(p.channels, task_channels);
-  cpu::for_each_task(int64_t{parts} * blocks, 1.0 * p.tokens() * p.channels, [&](int64_t task, int /*thread*/) {
-    const int first = static_cast<int>(task % blocks) * task_channels;
-    for (Channels at{first, std::min(first + task_channels, p.channels)}; at.first < at.end; at.first += cpu::lanes) {
-      visit(Walk<Channels>(p, at), static_cast<int>(task / blocks));
+// The problem is a copy, so that the compiler sees that no store changes it.
+template <class Channels, class AnyProblem, class Visit>
+[[gnu::flatten]] void walk_parts(const AnyProblem p, int first_channel, int first_part, int end_part, Visit visit) {
+  std::optional<Walk<Channels>> walks[task_channels / cpu::lanes];
+  const int end = std::min(first_channel + task_channels, p.channels);
+  const int count = ceil_div(end - first_channel, cpu::lanes);
+  for (int i = 0; i < count; ++i) walks[i].emplace(p, Channels{first_channel + i * cpu::lanes, end});
+  for (int part = first_part; part < end_part; ++part) {
+    for (const auto& walk : walks) {
+      if (walk) visit(p, Walk<Channels>(*walk), part);
     }
-  });
+  }
 }
 
-void run_forward(const Problem& p, const Resources& /*resources*/) {
-  const int parts = ceil_div(p.tokens(), part_tokens);
-  for_each_walk(p, parts, [&](const Walk<Channels>& walk, int part) { walk.forward(p, part, parts); });
-  write_final_states(p);
+template <class Channels, class AnyProblem, class Visit>
+void for_each_walk(const AnyProblem& p, int parts, Visit visit) {
+  const int blocks = ceil_div(p.channels, task_channels);
+  const int together = std::clamp(parts / (4 * thread_count()), 1, 8);  // They share the loads of the weights.
+  cpu::for_each_task(int64_t{ceil_div(parts, together)} * blocks, 0.5 * p.tokens() * p.channels,
+                     [&](int64_t task, int /*thread*/) {
+                       const int first = static_cast<int>(task / blocks) * together;
+                       walk_parts<Channels>(p, static_cast<int>(task % blocks) * task_channels, first,
+                                            std::min(first + together, parts), visit);
+                     });
+}
+
+void run_forward(const Problem& problem, const Resources& /*resources*/) {
+  cpu::expect_writes(problem.out, {problem.batch, problem.length, problem.channels});
+  const int parts = ceil_div(problem.tokens(), part_tokens);
+  const auto run = [&]<class Channels>() {
+    for_each_walk<Channels>(problem, parts,
+                            [parts](const Problem& p, const auto& walk, int part) { walk.forward(p, part, parts); });
+  };
+  cpu::with_channels(run, problem.channels, problem.x, problem.out);
+  write_final_states(problem);
 }
 
 // It does not depend on the number of threads, so the sums do not either.
-int backward_parts(const Problem& p) { return std::min(128, ceil_div(p.tokens(), part_tokens)); }
+int backward_parts(const Problem& p) { return std::min(128, ceil_div(p.tokens(), 2 * part_tokens)); }
 
 size_t backward_workspace(const BackwardProblem& p, const DeviceInfo& /*device*/) {
   return p.sums(backward_parts(p)).bytes();
 }
 
-void run_backward(const BackwardProblem& p, const Resources& resources) {
-  const PartialSums sums = p.sums(backward_parts(p), resources.workspace);
-  for_each_walk(p, sums.parts, [&](const Walk<Channels>& walk, int part) { walk.backward(p, part, sums); });
+void run_backward(const BackwardProblem& problem, const Resources& resources) {
+  cpu::expect_writes(problem.dx, {problem.batch, problem.length, problem.channels});
+  const PartialSums sums = problem.sums(backward_parts(problem), resources.workspace);
+  const auto run = [&]<class Channels>() {
+    for_each_walk<Channels>(problem, sums.parts, [sums](const BackwardProblem& p, const auto& walk, int part) {
+      walk.backward(p, part, sums);
+    });
+  };
+  cpu::with_channels(run, problem.channels, problem.x, problem.out, problem.dx);
   sums.add_up_on_cpu();
-  write_state_gradients(p);
+  write_state_gradients(problem);
 }
 
+constexpr Kernel<StepProblem> step_cpu{.name = name_of(cpu::level), .device = DeviceKind::cpu, .run = run_step};
 constexpr Kernel<Problem> forward_cpu{.name = name_of(cpu::level), .device = DeviceKind::cpu, .run = run_forward};
 constexpr Kernel<BackwardProblem> backward_cpu{
     .name = name_of(cpu::level), .device = DeviceKind::cpu, .workspace = backward_workspace, .run = run_backward};
@@ -66,6 +93,11 @@ const Kernel<conv::Problem>* kernel<conv::Problem, level>() {
 template <>
 const Kernel<conv::BackwardProblem>* kernel<conv::BackwardProblem, level>() {
   return &conv::backward_cpu;
+}
+
+template <>
+const Kernel<conv::StepProblem>* kernel<conv::StepProblem, level>() {
+  return &conv::step_cpu;
 }
 
 }  // namespace tegula::cpu

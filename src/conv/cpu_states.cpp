@@ -15,13 +15,10 @@ void run_job(const Job& job) {
   });
 }
 
-void run_step(const StepProblem& p, const Resources& /*resources*/) { run_job(Step{p}); }
-
 }  // namespace
 
 void write_final_states(const Problem& p) { run_job(FinalStates{p}); }
 void write_state_gradients(const BackwardProblem& p) { run_job(StateGradients{p}); }
-
-const Kernel<StepProblem> step_cpu{.name = "baseline", .device = DeviceKind::cpu, .run = run_step};
+void step_each_channel(const StepProblem& p) { run_job(Step{p}); }
 
 }  // namespace tegula::conv

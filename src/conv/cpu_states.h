@@ -7,7 +7,6 @@ namespace tegula::conv {
 
 void write_final_states(const Problem& p);
 void write_state_gradients(const BackwardProblem& p);
-
-extern const Kernel<StepProblem> step_cpu;
+void step_each_channel(const StepProblem& p);
 
 }  // namespace tegula::conv

@@ -5,6 +5,8 @@
 
 namespace tegula::cpu::inline TEGULA_CPU_LEVEL {
 
+/// `What` holds for all the tensors that are fetched and stored.
+template <Known What>
 struct Channels {
   static constexpr int width = lanes;
   using Values = Floats;
@@ -15,21 +17,23 @@ struct Channels {
 
   template <int Rank, class... Index>
   [[nodiscard, gnu::always_inline]] Floats fetch(const View<Rank>& view, Index... index) const {
-    return Line(view, end, index...).load(first);
+    const Line line = Line(view, end, index...).template as<What>();
+    line.prefetch(first + ahead);
+    return line.load(first);
   }
 
   [[gnu::always_inline]] static Floats widen(Floats raw) { return raw; }
 
   template <int Rank, class... Index>
   [[gnu::always_inline]] void store(const View<Rank>& view, Floats values, Index... index) const {
-    Line(view, end, index...).store(first, values);
+    Line(view, end, index...).template as<What>().store(first, values);
   }
 
   [[nodiscard, gnu::always_inline]] Floats parameter(const View<1>& view) const {
-    return view ? fetch(view) : Floats{};
+    return view ? Line(view, end).load(first) : Floats{};
   }
-  [[nodiscard, gnu::always_inline]] Floats load_floats(float* row) const { return fetch(dense(row)); }
-  [[gnu::always_inline]] void store_floats(float* row, Floats values) const { store(dense(row), values); }
+  [[nodiscard, gnu::always_inline]] Floats load_floats(float* row) const { return floats(row).load(first); }
+  [[gnu::always_inline]] void store_floats(float* row, Floats values) const { floats(row).store(first, values); }
 
   template <int Rank>
   [[nodiscard]] Floats gather(const View<Rank>& view, int64_t offset, int64_t stride) const {
@@ -38,18 +42,28 @@ struct Channels {
     line.dtype = view.dtype;
     line.strides[0] = offset;
     line.strides[1] = stride;
-    return fetch(line, 1);
+    return Line(line, end, 1).load(first);
   }
 
   [[gnu::always_inline]] static Floats sigmoid(Floats x) { return cpu::sigmoid(x); }
 
  private:
-  [[gnu::always_inline]] static View<1> dense(float* row) {
+  static constexpr int ahead = 128;  // Channels from a fetch to the prefetch that goes with it.
+
+  [[nodiscard, gnu::always_inline]] Line floats(float* row) const {
     View<1> view;
     view.data = row;
     view.strides[0] = 1;
-    return view;
+    return Line(view, end).as<What == Known::nothing ? What : Known::f32>();
   }
 };
+
+/// Calls `body.operator()<Channels>()` for tensors of one type, of which those that are given have `count` channels.
+template <class Body, int Rank, class... Views>
+void with_channels(Body body, int count, const View<Rank>& first, const Views&... rest) {
+  const bool is_dense = first.strides[Rank - 1] == 1 && (... && (!rest || rest.strides[Rank - 1] == 1));
+  with_known(first.dtype, is_dense && count % lanes == 0,
+             [&]<Known What>() { body.template operator()<Channels<What>>(); });
+}
 
 }  // namespace tegula::cpu::inline TEGULA_CPU_LEVEL

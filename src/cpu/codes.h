@@ -1,7 +1,8 @@
-// Decodes runs of any number format into vectors of words. The values are exactly those of `T::decode`, though a NaN
-// may have other bits.
+// Vectors to and from any number format, with the results of the scalar rules in math/. Only a decoded NaN may have
+// other bits.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstring>
 
@@ -67,10 +68,12 @@ template <class T>
   } else if constexpr (std::same_as<T, i4>) {
     return __builtin_convertvector(std::bit_cast<Integers>(spread_nibbles(codes)) >> 28, Floats);
   } else {
-    const Words bits = T::width == 4 ? spread_nibbles(codes) >> 28 : sign_extend<uint32_t>(codes);
-    Floats values;
+    const auto bits = std::bit_cast<std::array<uint32_t, lanes>>(T::width == 4 ? spread_nibbles(codes) >> 28
+                                                                               : sign_extend<uint32_t>(codes));
+    std::array<float, lanes> values;
+#pragma GCC unroll 1
     for (int i = 0; i < lanes; ++i) values[i] = T::decode(bits[i]);
-    return values;
+    return std::bit_cast<Floats>(values);
   }
 }
 
@@ -120,6 +123,62 @@ template <class Word, class T>
     std::byte padded[bytes_of<T>(each)] = {};
     std::memcpy(padded, codes, bytes_of<T>(count));
     *target = decode_words<Word, T>(padded);
+  }
+}
+
+/// The scalar rule has no branches, so this loop vectorizes.
+template <class T>
+[[gnu::always_inline]] inline Words encode_narrow(Floats values) {
+  const auto floats = std::bit_cast<std::array<float, lanes>>(values);
+  std::array<uint32_t, lanes> codes;
+#pragma GCC unroll 1
+  for (int i = 0; i < lanes; ++i) codes[i] = T::encode(floats[i]);
+  return std::bit_cast<Words>(codes);
+}
+
+/// The low halves of the elements of two vectors, one after the other.
+template <class Narrower, class V>
+[[gnu::always_inline]] inline auto low_halves(V a, V b) {
+  using Result = Vector<Narrower, sizeof(V) / sizeof(Narrower)>;
+  return shuffle(std::bit_cast<Result>(a), std::bit_cast<Result>(b), [](int i) { return 2 * i; });
+}
+
+/// The low bytes of the elements of four vectors, whose other bytes are zeros.
+[[gnu::always_inline]] inline Words low_bytes(const Words (&words)[4]) {
+#ifdef __AVX512F__
+  const auto pack = [&](int i) {
+    return _mm512_packus_epi32(std::bit_cast<__m512i>(words[i]), std::bit_cast<__m512i>(words[i + 1]));
+  };
+  const auto mixed = std::bit_cast<Words>(_mm512_packus_epi16(pack(0), pack(2)));
+  return shuffle(mixed, mixed, [](int i) { return i % 4 * 4 + i / 4; });
+#else
+  return std::bit_cast<Words>(
+      low_halves<uint8_t>(low_halves<uint16_t>(words[0], words[1]), low_halves<uint16_t>(words[2], words[3])));
+#endif
+}
+
+/// The bytes of four vectors of values. Unlike `narrow`, this keeps subnormals, and gives only the plain NaN.
+template <class T>
+[[gnu::always_inline]] inline auto encode(const Floats (&values)[4]) {
+  // NOLINTNEXTLINE(misc-redundant-expression): NaN differs from itself.
+  const auto plain = [&](int i) { return values[i] != values[i] ? broadcast(plain_nan) : values[i]; };
+  if constexpr (std::same_as<T, float>) {
+    return std::array{plain(0), plain(1), plain(2), plain(3)};
+  } else if constexpr (std::same_as<T, f16>) {
+    return std::array{narrow<f16>(plain(0)), narrow<f16>(plain(1)), narrow<f16>(plain(2)), narrow<f16>(plain(3))};
+  } else if constexpr (std::same_as<T, bf16>) {
+    const auto code = [&](int i) { return round_to_bf16(values[i]); };
+    return std::array{low_halves<uint16_t>(code(0), code(1)), low_halves<uint16_t>(code(2), code(3))};
+  } else {
+    Words codes[4];
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) codes[i] = encode_narrow<T>(values[i]);
+    if constexpr (T::width == 8) {
+      return low_bytes(codes);
+    } else {
+      const auto pairs = std::bit_cast<Vector<uint16_t, 2 * lanes>>(low_bytes(codes));
+      return __builtin_convertvector(pairs | pairs >> 4, Vector<uint8_t, 2 * lanes>);
+    }
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <climits>
 #include <cstring>
 #include <span>
 
@@ -32,30 +33,56 @@ template <Half T>
   return _mm512_maskz_cvtph_ps(0xffff, std::bit_cast<__m256i>(bits));
 #elif defined(__AVX2__) && defined(__F16C__)
   return _mm256_cvtph_ps(std::bit_cast<__m128i>(bits));
+#elif defined(__aarch64__)
+  return vcvt_f32_f16(std::bit_cast<float16x4_t>(bits));
 #else
-  return __builtin_convertvector(std::bit_cast<Vector<_Float16> >(bits), Floats);
+  // A subnormal is read as if it had the lowest normal exponent, and then loses its leading 1.
+  const Words placed = (zero_extend(bits) & 0x7fff) << 13;
+  const auto subnormal = std::bit_cast<Words>(std::bit_cast<Floats>(placed + (113 << 23)) - 0x1p-14F);
+  const Words normal = placed + (placed >= 31 << 23 ? broadcast(224U << 23) : broadcast(112U << 23));
+  return std::bit_cast<Floats>((placed < 1 << 23 ? subnormal : normal) | zero_extend(bits & 0x8000) << 16);
 #endif
 }
 
-/// Rounds as `from_float` does.
+/// The code is in the low half of each word.
+[[gnu::always_inline]] inline Words round_to_bf16(Floats values) {
+  const auto bits = std::bit_cast<Words>(values);
+  const Words rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  return values != values ? broadcast(0x7fffU)
+                          : rounded;  // NOLINT(misc-redundant-expression): NaN differs from itself.
+}
+
+/// Rounds as `from_float` does, but the instruction for bfloat16 flushes subnormals.
 template <Half T>
 [[gnu::always_inline]] inline Halves narrow(Floats values) {
   if constexpr (std::same_as<T, bf16>) {
 #ifdef __AVX512BF16__
     return std::bit_cast<Halves>(_mm512_cvtneps_pbh(values));
 #else
-    const auto bits = std::bit_cast<Words>(values);
-    const Words rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-    return __builtin_convertvector((bits & 0x7fffffff) > 0x7f800000 ? broadcast(0x7fffU) : rounded, Halves);
+    return __builtin_convertvector(round_to_bf16(values), Halves);
 #endif
   }
 #ifdef __AVX512F__
   return std::bit_cast<Halves>(_mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__AVX2__) && defined(__F16C__)
   return std::bit_cast<Halves>(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__aarch64__)
+  return std::bit_cast<Halves>(vcvt_f16_f32(values));
 #else
   return std::bit_cast<Halves>(__builtin_convertvector(values, Vector<_Float16>));
 #endif
+}
+
+/// What the compiler knows of some lines: nothing, or their type, that they are dense, and that every access is whole.
+/// Accesses to known lines have no branches.
+enum class Known : uint8_t { nothing, f32, bf16 };
+
+/// Calls `body.operator()<Known>()`.
+template <class Body>
+[[gnu::always_inline]] inline void with_known(DType dtype, bool is_dense_and_whole, Body body) {
+  if (is_dense_and_whole && dtype == DType::bf16) return body.template operator()<Known::bf16>();
+  if (is_dense_and_whole && dtype == DType::f32) return body.template operator()<Known::f32>();
+  body.template operator()<Known::nothing>();
 }
 
 /// `size` elements along the last axis of a float32, float16 or bfloat16 tensor. Past its end, reads give zeros and
@@ -77,6 +104,23 @@ class Line {
     Line line(view, size, index...);
     line.stride_ = view.strides[axis];
     return line;
+  }
+
+  template <Known What>
+  [[nodiscard, gnu::always_inline]] Line as() const {
+    Line line = *this;
+    if constexpr (What != Known::nothing) {
+      line.stride_ = 1;
+      line.size_ = INT_MAX;
+      line.dtype_ = What == Known::f32 ? DType::f32 : DType::bf16;
+    }
+    return line;
+  }
+
+  /// Calls `body(line)` with all that is known of a line whose first `width` elements are accessed.
+  template <class Body>
+  [[gnu::always_inline]] void with_width(int width, Body body) const {
+    with_known(dtype_, stride_ == 1 && width <= size_, [&]<Known What>() { body(as<What>()); });
   }
 
   [[nodiscard, gnu::always_inline]] Floats load(int first) const {
@@ -110,6 +154,10 @@ class Line {
     return {static_cast<const std::byte*>(data_), stride_ == 1 ? size_ * size_t{dtype_ == DType::f32 ? 4U : 2U} : 0};
   }
 
+  [[gnu::always_inline]] void prefetch(int first) const {
+    cpu::prefetch(reinterpret_cast<uintptr_t>(data_) + first * stride_ * (dtype_ == DType::f32 ? 4 : 2));
+  }
+
   [[nodiscard, gnu::always_inline]] Line moved(int64_t bytes) const {
     Line other = *this;
     other.data_ = static_cast<std::byte*>(data_) + bytes;
@@ -136,6 +184,7 @@ class Line {
   template <class T, int Count>
   [[gnu::noinline]] static Vector<T, Count> gather(const T* source, int64_t stride, int count) {
     Vector<T, Count> bits{};
+    if (stride == 0 && count >= Count) return *source - bits;
 #ifdef __AVX512F__
     if (stride == 1) {
       const __m512i loaded = _mm512_maskz_loadu_epi16(first_halves<T>(count), source);
@@ -178,6 +227,16 @@ struct Lines {
         count(count) {}
 
   [[gnu::always_inline]] Line operator[](int index) const { return first.moved(index * stride_bytes); }
+
+  /// Calls `body(lines)`, as `Line::with_width` does.
+  template <class Body>
+  [[gnu::always_inline]] void with_width(int width, Body body) const {
+    first.with_width(width, [&](Line known) {
+      Lines lines = *this;
+      lines.first = known;
+      body(lines);
+    });
+  }
 };
 
 }  // namespace tegula::cpu::inline TEGULA_CPU_LEVEL

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/matrix.h"
+#include "cpu/pages.h"
 #include "runtime/threads.h"
 
 namespace tegula::cpu::inline TEGULA_CPU_LEVEL {

@@ -134,43 +134,53 @@ struct Matrix {
 
 /// Copies lines of a tensor into rows, with zeros past their ends. Pairs come from bfloat16 only.
 template <class Word>
-[[gnu::noinline]] void load_along(Matrix<Word> to, Lines from) {
-  for (int row = 0; row < from.count; ++row) {
-    const Line line = from[row];
-    for (int panel = 0; panel < to.panels; ++panel) {
-      if constexpr (Matrix<Word>::paired) {
-        to(row, panel) = std::bit_cast<Words>(line.load_bits<uint16_t, 2 * lanes>(2 * panel * lanes));
-      } else {
-        to(row, panel) = line.load(panel * lanes);
+[[gnu::noinline, gnu::flatten]] void load_along(Matrix<Word> to, Lines source) {
+  source.with_width(to.panels * lanes * values_in<Word>, [to](const Lines& from) {
+    for (int row = 0; row < from.count; ++row) {
+      for (int panel = 0; panel < to.panels; ++panel) {
+        if constexpr (Matrix<Word>::paired) {
+          to(row, panel) = std::bit_cast<Words>(from[row].load_bits<uint16_t, 2 * lanes>(2 * panel * lanes));
+        } else {
+          to(row, panel) = from[row].load(panel * lanes);
+        }
       }
     }
-  }
+  });
 }
 
 /// The same, into words that run down the columns. An odd last row is paired with zeros.
-template <class Word>
-[[gnu::noinline]] void load_down(Matrix<Word> to, Lines from) {
-  if constexpr (Matrix<Word>::paired) {
-    using Values = Vector<uint16_t, 2 * lanes>;
+inline void load_down(Matrix<float> to, Lines source) { load_along(to, source); }
+
+[[gnu::noinline, gnu::flatten]] inline void load_down(Matrix<Pair> to, Lines source) {
+  source.with_width(round_up(to.panels, 2) * lanes, [to](const Lines& from) {
     for (int row = 0; row < from.count; row += 2) {
       for (int panel = 0; panel < to.panels; panel += 2) {
-        const auto upper = from[row].load_bits<uint16_t, 2 * lanes>(panel * lanes);
-        const auto lower =
-            row + 1 < from.count ? from[row + 1].load_bits<uint16_t, 2 * lanes>(panel * lanes) : Values{};
+        const auto load = [&](int i) { return from[i].load_bits<uint16_t, 2 * lanes>(panel * lanes); };
+        const auto upper = load(row);
+        const auto lower = row + 1 < from.count ? load(row + 1) : decltype(upper){};
         to(row / 2, panel) = std::bit_cast<Words>(interleave<0>(upper, lower));
         if (panel + 1 < to.panels) to(row / 2, panel + 1) = std::bit_cast<Words>(interleave<1>(upper, lower));
       }
     }
-  } else {
-    load_along(to, from);
-  }
+  });
 }
 
-[[gnu::noinline]] inline void store_rows(Lines to, Matrix<float> from) {
-  for (int row = 0; row < to.count; ++row) {
-    const Line line = to[row];
-    for (int panel = 0; panel < from.panels; ++panel) line.store(panel * lanes, from(row, panel));
-  }
+[[gnu::noinline, gnu::flatten]] inline void store_rows(Lines target, Matrix<float> from) {
+  target.with_width(from.panels * lanes, [from](const Lines& to) {
+    for (int row = 0; row < to.count; ++row) {
+      for (int panel = 0; panel < from.panels; ++panel) to[row].store(panel * lanes, from(row, panel));
+    }
+  });
+}
+
+/// Multiplies each vector of the first rows by `factor` of the lines' values there.
+template <class Factor>
+[[gnu::noinline, gnu::flatten]] void scale_rows(Matrix<float> matrix, Lines source, Factor factor) {
+  source.with_width(matrix.panels * lanes, [matrix, factor](const Lines& from) {
+    for (int row = 0; row < from.count; ++row) {
+      for (int panel = 0; panel < matrix.panels; ++panel) matrix(row, panel) *= factor(from[row].load(panel * lanes));
+    }
+  });
 }
 
 /// Fills words that run down the columns with `value(row, panel)`, for `rows` rows. An odd last one is paired with
@@ -210,7 +220,7 @@ void transpose(Matrix<Word> to, Matrix<Word> from, int rows = INT_MAX) {
       Vector<Word> block[lanes];
 #pragma GCC unroll 16
       for (int k = 0; k < lanes; ++k) block[k] = from(i * lanes + k, j);
-      transpose_square(block);
+      transpose_square(block, [](auto part, auto a, auto b) { return interleave<part>(a, b); });
 #pragma GCC unroll 16
       for (int k = 0; k < lanes; ++k) to(j * lanes + k, i) = block[k];
     }

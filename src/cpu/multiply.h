@@ -34,10 +34,10 @@ struct Transposed {
 /// Sums take half of the registers.
 constexpr int wide_panels = registers / lanes >= 8 ? 4 : 2;
 
-/// Part of a product. Each sum adds its terms in order, so it does not depend on the shape of its tile.
+/// Part of a product.
 template <int Panels>
 struct Tile {
-  static constexpr int rows = std::min(registers / 2 / Panels, lanes);
+  static constexpr int rows = std::min(registers / 2 / wide_panels, lanes);
 
   int first_row;
   int first_panel;
@@ -47,22 +47,29 @@ struct Tile {
   template <class Left, class Right>
   [[gnu::always_inline]] void add(const Left& left, const Right& right, int first, int end,
                                   Prefetcher* prefetcher = nullptr) {
+    // A narrow tile has too few sums to hide their latency, so it sums every other term apart.
+    Tile other{};
     for (int k = first / lanes * lanes; k < end; k += lanes) {
-      if (prefetcher != nullptr) prefetcher->step();
+      Prefetcher::Sweep sweep =
+          prefetcher != nullptr ? prefetcher->next(Panels == 1 ? lanes / 2 : lanes) : Prefetcher::Sweep{};
       const auto word = left.words(first_row, k);
       const auto vector = right.vectors(k, first_panel);
       const ptrdiff_t steps = std::min(lanes, end - k);
+      ptrdiff_t step = std::max(first - k, 0);
 #pragma GCC unroll 1
-      for (ptrdiff_t step = std::max(first - k, 0); step < steps; ++step) {
-#pragma GCC unroll 16
-        for (int row = 0; row < rows; ++row) {
-#pragma GCC unroll 4
-          for (int panel = 0; panel < Panels; ++panel) {
-            sums[row][panel] = multiply_add(word(row, step), vector(step, panel), sums[row][panel]);
-          }
-        }
+      for (; Panels == 1 && step + 1 < steps; step += 2) {
+        if (prefetcher != nullptr) sweep.step();
+        add_term(word, vector, step);
+        other.add_term(word, vector, step + 1);
+      }
+#pragma GCC unroll 1
+      for (; step < steps; ++step) {
+        if (prefetcher != nullptr) sweep.step();
+        add_term(word, vector, step);
       }
     }
+#pragma GCC unroll 16
+    for (int row = 0; Panels == 1 && row < rows; ++row) sums[row][0] += other.sums[row][0];
   }
 
   /// Calls `visit(row, panel, sum)`, down each panel in turn.
@@ -98,6 +105,18 @@ struct Tile {
       for (int k = 0; k < rows / values_in<Word>; ++k) {
         words[k] = word_of_rows<Word>(
             k, [&](int row) { return change(first_row + row, first_panel + panel, sums[row][panel]); });
+      }
+    }
+  }
+
+ private:
+  template <class LeftWord, class RightVector>
+  [[gnu::always_inline]] void add_term(LeftWord word, RightVector vector, ptrdiff_t step) {
+#pragma GCC unroll 16
+    for (int row = 0; row < rows; ++row) {
+#pragma GCC unroll 4
+      for (int panel = 0; panel < Panels; ++panel) {
+        sums[row][panel] = multiply_add(word(row, step), vector(step, panel), sums[row][panel]);
       }
     }
   }

@@ -1,5 +1,5 @@
-// Brings the next block's inputs into the second-level cache a little at a time, between the steps of a product. A
-// burst of prefetches would stall the core just as the loads do.
+// Brings the next block's inputs into the cache, one request at each step of a product. A burst of prefetches would
+// stall the core just as the loads do.
 #pragma once
 
 #include <algorithm>
@@ -7,53 +7,83 @@
 #include <cstdint>
 #include <span>
 
+#include "tegula/math/integer.h"
+
 #include "cpu/convert.h"
 
 namespace tegula::cpu::inline TEGULA_CPU_LEVEL {
 
-constexpr size_t cache_line = 64;
-
+/// Only hints: what does not fit the queue is dropped.
 class Prefetcher {
  public:
+  /// The addresses for some steps.
+  struct Sweep {
+    uintptr_t address;
+    ptrdiff_t stride;
+
+    [[gnu::always_inline]] void step() {
+      prefetch(address);
+      address += stride;
+    }
+  };
+
   void clear() { next_ = count_ = 0; }
 
-  /// Only a hint: what does not fit the queue is dropped.
   [[gnu::always_inline]] void add(std::span<const std::byte> bytes) {
     const auto begin = reinterpret_cast<uintptr_t>(bytes.data());
-    if (count_ > next_ && queue_[count_ - 1].end == begin) {
-      queue_[count_ - 1].end += bytes.size();
-    } else if (count_ < capacity && !bytes.empty()) {
-      queue_[count_++] = {begin / cache_line * cache_line, begin + bytes.size()};
+    const auto size = static_cast<ptrdiff_t>(bytes.size());
+    if (count_ > 0 && end_ == begin) {
+      queue_[count_ - 1].left += size;
+    } else if (count_ < capacity && size > 0) {
+      queue_[count_++] = {{begin, range_stride}, size};
+    }
+    end_ = begin + size;
+  }
+
+  /// Sweeps down the lines, once for each cache line of their width.
+  void add(const Lines& lines) {
+    const std::span<const std::byte> first = lines.first.dense_bytes();
+    const auto begin = reinterpret_cast<uintptr_t>(first.data());
+    if (first.empty() || lines.stride_bytes <= 0) return;
+    for (uintptr_t at = begin / cache_line * cache_line; at < begin + first.size() && count_ < capacity;
+         at += cache_line) {
+      queue_[count_++] = {{std::max(at, begin), lines.stride_bytes}, lines.count * lines.stride_bytes};
+    }
+    end_ = 0;
+  }
+
+  /// A prefetch that must look its page up stalls a core. Several such at once share the wait.
+  void touch_pages() const {
+    for (int i = next_; i < count_; ++i) {
+      const auto [sweep, left] = queue_[i];
+      for (uintptr_t at = sweep.address; at < sweep.address + left; at = (at / page + 1) * page) prefetch(at);
     }
   }
 
-  void add(const Lines& lines) {
-    for (int index = 0; index < lines.count; ++index) add(lines[index].dense_bytes());
-  }
-
-  [[gnu::always_inline]] void step() {
-    if (next_ == count_) return;
-    Range& range = queue_[next_];
-    const uintptr_t end = std::min(range.end, range.begin + step_lines * cache_line);
-    uintptr_t address = range.begin;
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): the start of a line may lie outside the tensor.
-    for (; address < end; address += cache_line) __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-    range.begin = address;
-    next_ += address >= range.end ? 1 : 0;
+  [[gnu::always_inline]] Sweep next(int steps) {
+    if (next_ == count_) return {reinterpret_cast<uintptr_t>(this), 0};
+    Entry& entry = queue_[next_];
+    const Sweep sweep = entry.sweep;
+    entry.sweep.address += steps * sweep.stride;
+    entry.left -= steps * sweep.stride;
+    next_ += entry.left <= 0 ? 1 : 0;
+    return sweep;
   }
 
  private:
-  static constexpr int capacity = 256;
-  static constexpr size_t step_lines = 10;
+  static constexpr int capacity = 128;
+  static constexpr ptrdiff_t range_stride = 48;  // Slow enough that requests to memory do not queue up.
+  static constexpr size_t page = 4096;
 
-  struct Range {
-    uintptr_t begin;
-    uintptr_t end;
+  struct Entry {
+    Sweep sweep;
+    ptrdiff_t left;  ///< Bytes.
   };
 
-  Range queue_[capacity];
   int count_ = 0;
   int next_ = 0;
+  uintptr_t end_ = 0;  ///< Of the last entry, if that is a plain range.
+  Entry queue_[capacity];
 };
 
 }  // namespace tegula::cpu::inline TEGULA_CPU_LEVEL

@@ -5,10 +5,13 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <cstring>
 #include <utility>
 
 #ifdef __x86_64__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "tegula/math/exponential.h"
@@ -77,16 +80,16 @@ template <int Half = lanes / 2>
   }
 }
 
-/// Transposes as many vectors as each has elements.
-template <class V, int Side>
-[[gnu::always_inline]] inline void transpose_square(V (&lines)[Side]) {
+/// Transposes a square of units. `mix(part, a, b)` interleaves them, for a `part` that is a constant.
+template <class V, int Side, class Mix>
+[[gnu::always_inline]] inline void transpose_square(V (&lines)[Side], Mix mix) {
 #pragma GCC unroll 4
   for (int round = 1; round < Side; round *= 2) {
     V mixed[Side];
 #pragma GCC unroll 8
     for (int row = 0; row < Side; row += 2) {
-      mixed[row] = interleave<0>(lines[row / 2], lines[(row + Side) / 2]);
-      mixed[row + 1] = interleave<1>(lines[row / 2], lines[(row + Side) / 2]);
+      mixed[row] = mix(std::integral_constant<int, 0>(), lines[row / 2], lines[(row + Side) / 2]);
+      mixed[row + 1] = mix(std::integral_constant<int, 1>(), lines[row / 2], lines[(row + Side) / 2]);
     }
 #pragma GCC unroll 16
     for (int row = 0; row < Side; ++row) lines[row] = mixed[row];
@@ -97,7 +100,7 @@ template <class V, int Side>
 [[gnu::always_inline]] inline Floats max(Floats a, Floats b) { return a < b ? b : a; }
 [[gnu::always_inline]] inline Floats min(Floats a, Floats b) { return a > b ? b : a; }
 
-/// 2^x within 2 ulp. Results below 2^-126.5 are 0, and those above 2^127.5 are infinite.
+/// 2^x within 3 ulp. Results below 2^-126.5 are 0, and those above 2^127.5 are infinite.
 [[gnu::always_inline]] inline Floats power_of_two(Floats x) {
   x = min(max(x, broadcast(-127.0F)), broadcast(128.0F));
 
@@ -106,10 +109,11 @@ template <class V, int Side>
   const Floats rounded = x + rounder;
   const Floats fraction = x - (rounded - rounder);
 
-  // Taylor's series of e^(fraction * ln 2).
-  Floats term = broadcast(1.0F / 5040);
-  for (const float factorial : {720.0F, 120.0F, 24.0F, 6.0F, 2.0F, 1.0F, 1.0F}) {
-    term = term * (fraction * ln_2) + 1 / factorial;
+  // The polynomial with the least relative error, 9.2e-8, among those that are exactly 1 at 0.
+  Floats term = broadcast(0.00132647269F);
+  // NOLINTNEXTLINE(modernize-use-std-numbers): a fitted factor, which is not quite ln 2.
+  for (const float factor : {0.00967151266F, 0.0555073374F, 0.240222421F, 0.693146978F, 1.0F}) {
+    term = term * fraction + factor;
   }
   return term * std::bit_cast<Floats>(std::bit_cast<Words>(rounded) << 23);
 }
@@ -124,6 +128,33 @@ template <class V, int Side>
   Floats series{};
   for (int power = 13; power > 0; power -= 2) series = series * (s * s) + 2.0F / static_cast<float>(power);
   return max(x, Floats{}) + s * series;
+}
+
+constexpr size_t cache_line = 64;
+
+/// The address may lie outside any tensor, so it is an integer.
+[[gnu::always_inline]] inline void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+}
+
+/// Stores an aligned vector past the caches, which saves reading its line first. A thread that has done so must call
+/// `finish_streams` before another reads that memory.
+[[gnu::always_inline]] inline void stream(void* target, Words value) {
+#ifdef __AVX512F__
+  _mm512_stream_si512(static_cast<__m512i*>(target), std::bit_cast<__m512i>(value));
+#elif defined(__AVX2__)
+  _mm256_stream_si256(static_cast<__m256i*>(target), std::bit_cast<__m256i>(value));
+#elif defined(__x86_64__)
+  _mm_stream_si128(static_cast<__m128i*>(target), std::bit_cast<__m128i>(value));
+#else
+  std::memcpy(target, &value, sizeof value);
+#endif
+}
+
+inline void finish_streams() {
+#ifdef __x86_64__
+  _mm_sfence();
+#endif
 }
 
 /// Until the end of the scope, results below 2^-126 are 0. Decays and softmax weights pass through that range, where

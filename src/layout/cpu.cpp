@@ -1,7 +1,11 @@
-// The layout operations on a CPU: threads take runs of patches, and convert each through a buffer of floats.
+// The layout operations on a CPU: threads take runs of patches, and bring each into the order of the target in a
+// buffer.
 #include <atomic>
 #include <cstdlib>
+#include <memory>
 
+#include "cpu/pages.h"
+#include "layout/cpu_convert.h"
 #include "layout/cpu_patch.h"
 #include "runtime/threads.h"
 
@@ -13,21 +17,75 @@ struct Shape {
   int64_t columns;
 };
 
-/// A patch that is long in both directions if it is transposed, and else as wide as it can be.
-Shape patch_shape(Shape matrix, bool transposed) {
-  const int64_t widest = transposed ? std::max<int64_t>(64, patch_elements / matrix.rows / 2 * 2) : patch_elements;
+/// A patch of at most `elements`. It is as wide as it can be, unless it is transposed and must be long both ways.
+Shape patch_shape(Shape matrix, bool transposed, int64_t elements, int64_t transposed_width) {
+  const int64_t widest = transposed ? std::max(transposed_width, elements / matrix.rows / 64 * 64) : elements;
   const int64_t columns = std::min(matrix.columns, widest);
-  return {std::min(matrix.rows, patch_elements / columns), columns};
+  const int64_t rows = elements / columns;
+  return {std::min(matrix.rows, rows > 64 ? rows / 64 * 64 : rows), columns};
 }
 
-/// Calls `visit(index, buffer)` for each of `count` parts of about `elements` each.
+/// Calls `visit(first, end, thread)` for runs of `count` parts, of about `elements` each.
 template <class Visit>
-void for_each_part(int64_t count, int64_t elements, Visit visit) {
-  const int64_t run = ceil_div(8 * patch_elements, elements);
-  parallel_for(ceil_div(count, run), 0.3 * static_cast<double>(count * elements), [&](int64_t task, int /*thread*/) {
-    Buffer buffer;
-    for (int64_t index = task * run; index < std::min(count, (task + 1) * run); ++index) visit(index, buffer);
+void for_each_run(int64_t count, int64_t elements, Visit visit) {
+  const int64_t run =
+      std::clamp<int64_t>(count / (8 * thread_count()), ceil_div(1 << 14, elements), ceil_div(1 << 21, elements));
+  parallel_for(ceil_div(count, run), 0.1 * static_cast<double>(count * elements), [&](int64_t task, int thread) {
+    visit(task * run, std::min(count, (task + 1) * run), thread);
+    cpu::finish_streams();
   });
+}
+
+/// Calls `visit(target, source, elements)` for the rows of two patches whose rows are dense, or for all at once.
+template <class Visit>
+void for_each_row(Patch to, Patch from, Visit visit) {
+  if (to.is_one_run() && from.is_one_run()) return visit(to.corner, from.corner, int64_t{to.rows} * to.columns);
+  // The processor's own prefetching needs longer rows than these.
+  const int64_t row_bytes = from.columns * from.column_stride;
+  const int64_t prefetched = row_bytes <= 512 ? row_bytes : 0;
+  for (int row = 0; row < to.rows; ++row) {
+    for (int64_t offset = 0; offset < prefetched; offset += cpu::cache_line) {
+      cpu::prefetch(address_of(from.corner) + (row + 8) * from.row_stride + offset);
+    }
+    visit(to.at(row, 0), from.at(row, 0), to.columns);
+  }
+}
+
+Patch dense(std::byte* memory, Patch like, int size, int padding = 0) {
+  return {memory, int64_t{like.columns} * size + padding, size, like.rows, like.columns};
+}
+
+/// Outputs that would not stay in the last cache anyway are written past it.
+bool is_streamed(int64_t bytes_touched) { return bytes_touched > (24 << 20); }
+
+/// `buffer` has room for the patch in both formats, and for a cache line a row.
+void copy_through(const Copy& copy, Patch to, Patch from, std::byte* buffer, bool streams) {
+  constexpr int long_row = 64;
+  const bool has_long_rows = to.columns >= long_row;
+  if (from.column_stride != copy.from_size || !(has_long_rows || from.is_one_run())) {
+    // The padding keeps the rows from competing for a few sets of a cache.
+    const Patch staged =
+        dense(buffer, from, copy.from_size, has_long_rows && to.columns % long_row == 0 ? cpu::cache_line : 0);
+    copy_patch(staged, from, copy.from_size);
+    from = staged;
+    buffer += staged.rows * staged.row_stride;
+  }
+  const bool is_direct = to.column_stride == copy.to_size && (has_long_rows || to.is_one_run());
+  if (copy.from != copy.to) {
+    const Patch converted = is_direct ? to : dense(buffer, to, copy.to_size);
+    const Conversion conversion{copy.from, copy.to, streams && is_direct};
+    for_each_row(converted, from, [&](std::byte* target, const std::byte* source, int64_t count) {
+      conversion.run(target, source, count);
+    });
+    if (!is_direct) copy_patch(to, converted, copy.to_size);
+  } else if (is_direct) {
+    for_each_row(to, from, [&](std::byte* target, const std::byte* source, int64_t count) {
+      streams ? stream_bytes(target, source, count * copy.to_size)
+              : static_cast<void>(std::memcpy(target, source, count * copy.to_size));
+    });
+  } else {
+    copy_patch(to, from, copy.to_size);
+  }
 }
 
 /// Takes the fastest of the indices that `rest` still holds.
@@ -40,13 +98,36 @@ void run_copy(const Copy& copy, const Resources& /*resources*/) {
   const bool transposed = closest != copy.axes().begin();
   const Copy::Axis& columns = copy.axis[0];
   const Copy::Axis& rows = transposed ? *closest : copy.axis[1];
-  const Shape patch = patch_shape({rows.size, columns.size}, transposed);
+  const Copy::Axis& slowest = copy.axes().back();
+  if (slowest.size * slowest.to == copy.elements() * copy.to_size)
+    cpu::expect_writes(copy.target, slowest.size * slowest.to);
+  const bool streams = is_streamed(copy.elements() * (copy.from_size + copy.to_size));
+
+  // Memory is fast only for runs of several cache lines, so a large transposition goes through the second cache.
+  const bool is_large = streams && transposed && std::min(rows.size, columns.size) > 16;
+  const int patch_bytes = is_large ? 512 << 10 : 16 << 10;
+  const Shape patch = patch_shape({rows.size, columns.size}, transposed, patch_bytes / copy.from_size,
+                                  is_large ? 1024 / copy.to_size : 64);
   const Shape grid{ceil_div(rows.size, patch.rows), ceil_div(columns.size, patch.columns)};
   const int64_t matrices = copy.elements() / (rows.size * columns.size);
 
-  for_each_part(matrices * grid.rows * grid.columns, patch.rows * patch.columns, [&](int64_t index, Buffer& buffer) {
-    const int64_t left = take_index(index, grid.columns) * patch.columns;
-    const int64_t top = take_index(index, grid.rows) * patch.rows;
+  const auto take_buffers = [&](cpu::Arena& arena) {
+    const int64_t bytes =
+        round_up(patch.rows * (patch.columns * (copy.from_size + copy.to_size) + cpu::cache_line), cpu::cache_line);
+    return std::pair(arena.take<std::byte>(bytes * thread_count()), bytes);
+  };
+  cpu::Arena arena;
+  take_buffers(arena);
+  const auto memory = std::make_unique_for_overwrite<std::byte[]>(arena.bytes());
+  arena = cpu::Arena(memory.get());
+  const auto [buffers, buffer_bytes] = take_buffers(arena);
+
+  const auto copy_patch_at = [&](int64_t index, std::byte* buffer) {
+    // Patches follow each other along the source.
+    const int64_t earlier = take_index(index, transposed ? grid.rows : grid.columns);
+    const int64_t later = take_index(index, transposed ? grid.columns : grid.rows);
+    const int64_t top = (transposed ? earlier : later) * patch.rows;
+    const int64_t left = (transposed ? later : earlier) * patch.columns;
     const auto height = static_cast<int>(std::min(patch.rows, rows.size - top));
     const auto breadth = static_cast<int>(std::min(patch.columns, columns.size - left));
     Patch from{copy.source.origin + top * rows.from + left * columns.from, rows.from, columns.from, height, breadth};
@@ -57,14 +138,59 @@ void run_copy(const Copy& copy, const Resources& /*resources*/) {
       from.corner += position * axis.from;
       to.corner += position * axis.to;
     }
-    if (copy.from == copy.to) {
-      buffer.copy(to, from, copy.from_size);
-    } else {
-      buffer.read(from, copy.from);
-      buffer.write(to, copy.to);
-    }
-  });
+    copy_through(copy, to, from, buffer, streams);
+  };
+  for_each_run(matrices * grid.rows * grid.columns, patch.rows * patch.columns,
+               [&](int64_t first, int64_t end, int thread) {
+                 for (int64_t index = first; index < end; ++index)
+                   copy_patch_at(index, buffers + thread * buffer_bytes);
+               });
 }
+
+constexpr int patch_elements = 4096;
+
+/// One patch of a quantized tensor on its way, dense and row-major. The patch of a 4-bit format is one of bytes, so it
+/// is half as wide.
+class Buffer {
+ public:
+  void read(Patch from, Format format) {
+    const int size = ceil_div(width(format), 8);
+    if (!has_runs(from, size)) {
+      copy_patch(dense(bits_, from, size), from, size);
+      from = dense(bits_, from, size);
+    }
+    convert({format, Format::f32}, floats(from, format), from, format);
+  }
+
+  void write(Patch to, Format format, bool streams) {
+    const int size = ceil_div(width(format), 8);
+    const bool is_direct = has_runs(to, size);
+    convert({Format::f32, format, streams && is_direct}, is_direct ? to : dense(bits_, to, size), floats(to, format),
+            format);
+    if (!is_direct) copy_patch(to, dense(bits_, to, size), size);
+  }
+
+  float* values() { return values_; }
+
+ private:
+  static int values_in(Format format) { return width(format) == 4 ? 2 : 1; }
+  static bool has_runs(Patch patch, int size) {
+    return patch.column_stride == size && (patch.columns >= 64 || patch.is_one_run());
+  }
+
+  Patch floats(Patch like, Format format) {
+    return dense(reinterpret_cast<std::byte*>(values_), like, sizeof(float) * values_in(format));
+  }
+
+  static void convert(Conversion conversion, Patch to, Patch from, Format format) {
+    for_each_row(to, from, [&](std::byte* target, const std::byte* source, int64_t count) {
+      conversion.run(target, source, count * values_in(format));
+    });
+  }
+
+  alignas(64) float values_[patch_elements];
+  alignas(64) std::byte bits_[patch_elements * sizeof(float)];
+};
 
 /// Walks a quantized tensor in regions, and each region in patches.
 class Regions {
@@ -81,9 +207,15 @@ class Regions {
 
   /// Regions are single patches, unless they must hold `whole_blocks`.
   Regions(const Scaled& problem, bool whole_blocks)
-      : p_(problem), patch_(patch_shape({p_.rows.size, p_.columns.size}, p_.is_transposed())), region_(patch_) {
+      : p_(problem),
+        patch_(patch_shape({p_.rows.size, p_.columns.size}, p_.is_transposed(), patch_elements, 64)),
+        region_(patch_) {
     const auto fit = [](int64_t length, int64_t block) { return std::max(block, length / block * block); };
     if (whole_blocks) region_ = {fit(patch_.rows, p_.rows.block), fit(patch_.columns, p_.columns.block)};
+  }
+
+  [[nodiscard]] bool streams() const {
+    return is_streamed(p_.values.end - p_.values.begin + (p_.codes.end - p_.codes.begin));
   }
 
   /// Calls `visit(region, buffer)` from several threads.
@@ -92,7 +224,7 @@ class Regions {
     const Shape grid{ceil_div(p_.rows.size, region_.rows), ceil_div(p_.columns.size, region_.columns)};
     int64_t count = grid.rows * grid.columns;
     for (const Scaled::Axis& axis : p_.batch()) count *= axis.size;
-    for_each_part(count, region_.rows * region_.columns, [&](int64_t index, Buffer& buffer) {
+    const auto area_at = [&](int64_t index) {
       Area area{};
       area.left = take_index(index, grid.columns) * region_.columns;
       area.top = take_index(index, grid.rows) * region_.rows;
@@ -104,7 +236,11 @@ class Regions {
         area.codes += position * axis.codes;
         area.scales += position * axis.scales;
       }
-      visit(area, buffer);
+      return area;
+    };
+    for_each_run(count, region_.rows * region_.columns, [&](int64_t first, int64_t end, int /*thread*/) {
+      Buffer buffer;
+      for (int64_t index = first; index < end; ++index) visit(area_at(index), buffer);
     });
   }
 
@@ -198,7 +334,16 @@ void choose_only_scale(const Scaled& problem) {
   problem.scales.choose(0, largest);
 }
 
+/// For a tensor without gaps.
+void expect_writes(const Scaled& problem, const Memory& memory, Format format) {
+  int64_t elements = problem.rows.size * problem.columns.size;
+  for (const Scaled::Axis& axis : problem.batch()) elements *= axis.size;
+  const int64_t bytes = elements * width(format) / 8;
+  if (memory.end - memory.origin == bytes) cpu::expect_writes(memory.origin, bytes);
+}
+
 void run_quantize(const Quantize& problem, const Resources& /*resources*/) {
+  expect_writes(problem, problem.codes, problem.code_format);
   const bool chooses_by_region = !problem.given_scales && problem.scale_count() > 1;
   if (!problem.given_scales && !chooses_by_region) choose_only_scale(problem);
   const Regions regions(problem, chooses_by_region);
@@ -210,12 +355,13 @@ void run_quantize(const Quantize& problem, const Resources& /*resources*/) {
         const Unscale unscale(problem.scales.read(regions.scale(patch, row, column)));
         for (float& value : values) value = unscale(value);
       });
-      buffer.write(regions.codes(patch), problem.code_format);
+      buffer.write(regions.codes(patch), problem.code_format, regions.streams());
     });
   });
 }
 
 void run_dequantize(const Dequantize& problem, const Resources& /*resources*/) {
+  expect_writes(problem, problem.values, problem.value_format);
   const Regions regions(problem, false);
   regions.for_each_region([&](const Area& patch, Buffer& buffer) {
     buffer.read(regions.codes(patch), problem.code_format);
@@ -223,7 +369,7 @@ void run_dequantize(const Dequantize& problem, const Resources& /*resources*/) {
       const float scale = problem.scales.read(regions.scale(patch, row, column));
       for (float& value : values) value *= scale;
     });
-    buffer.write(regions.values(patch), problem.value_format);
+    buffer.write(regions.values(patch), problem.value_format, regions.streams());
   });
 }
 

@@ -1,14 +1,12 @@
-// Patches: rectangles of a tensor that are small enough to stay in the first cache while they are moved and converted.
+// Patches: rectangles of a tensor that are small enough to stay in a cache while they are moved and converted.
 #pragma once
 
 #include <cstring>
 
-#include "cpu/convert.h"
+#include "cpu/codes.h"
 #include "layout/problem.h"
 
 namespace tegula::layout::inline TEGULA_CPU_LEVEL {
-
-constexpr int patch_elements = 4096;
 
 struct Patch {
   std::byte* corner;
@@ -22,6 +20,8 @@ struct Patch {
   [[nodiscard]] Patch part(int row, int column, int part_rows, int part_columns) const {
     return {at(row, column), row_stride, column_stride, part_rows, part_columns};
   }
+
+  [[nodiscard]] bool is_one_run() const { return row_stride == columns * column_stride; }
 };
 
 /// A copy between the two stays the same copy.
@@ -40,28 +40,103 @@ void copy_elements(Patch to, Patch from) {
   }
 }
 
-/// For a target that is contiguous along its rows and a source that is so down its columns: squares of 16-byte vectors.
-template <int Size>
-void copy_crosswise(Patch to, Patch from) {
-  constexpr int side = 16 / Size;
-  using Line =
-      cpu::Vector<std::conditional_t<Size == 1, uint8_t, std::conditional_t<Size == 2, uint16_t, uint32_t>>, side>;
-  const int rows = to.rows / side * side;
-  const int columns = to.columns / side * side;
-  for (int column = 0; column < columns; column += side) {
-    for (int row = 0; row < rows; row += side) {
-      Line lines[side];
+/// Copies to a target that is contiguous along its rows from a source that is so down its columns, in squares whose
+/// sides are vectors of `Bytes`.
+template <int Size, int Bytes>
+struct Crosswise {
+  using Element = std::conditional_t<Size == 1, uint8_t, std::conditional_t<Size == 2, uint16_t, uint32_t>>;
+  using Line = cpu::Vector<Element, Bytes / Size>;
+  using Pieces = cpu::Vector<uint64_t, Bytes / 8>;
+
+  static constexpr int side = Bytes / Size;
+  static constexpr int pieces = Bytes / 16;
+  static constexpr int piece_side = 16 / Size;
+
+  [[gnu::noinline]] static void copy(Patch to, Patch from) {
+    if constexpr (pieces == 1) {
+      if (to.rows < side || to.columns < side) {
+        copy_thin(to, from);
+        return;
+      }
+    }
+    const int rows = to.rows / side * side;
+    const int columns = to.columns / side * side;
+    for (int column = 0; column < columns && rows > 0; column += side) {
+      // The source's next strip is fetched in the order in which it lies.
+      int ahead = column + side;
+      int offset = 0;
+      const auto prefetch = [&] {
+        if (pieces == 1 && cpu::lanes > 4) return;
+        cpu::prefetch(address_of(from.corner) + ahead * from.column_stride + offset);
+        offset += Bytes;
+        if (offset == rows * Size) offset = 0, ++ahead;
+      };
+      for (int row = 0; row < rows; row += side) {
+        square([&](int i) { return prefetch(), cpu::load_unaligned<Line>(from.at(row, column + i)); },
+               [&](int i, auto line) { std::memcpy(to.at(row + i, column), &line, Bytes); });
+      }
+    }
+    const auto copy_rest = [&](int row, int column, int height, int breadth) {
+      if (height == 0 || breadth == 0) return;
+      constexpr auto narrower = pieces > 1 ? Crosswise<Size, 16>::copy : copy_elements<Size>;
+      narrower(to.part(row, column, height, breadth), from.part(row, column, height, breadth));
+    };
+    copy_rest(0, columns, rows, to.columns - columns);
+    copy_rest(rows, 0, to.rows - rows, to.columns);
+  }
+
+ private:
+  // Transposes within pieces of 16 bytes, and then the pieces.
+  template <class Load, class Store>
+  [[gnu::always_inline]] static void square(Load load, Store store) {
+    Line lines[pieces][piece_side];
+#pragma GCC unroll 1
+    for (int piece = 0; piece < pieces; ++piece) {
+      Line own[piece_side];
 #pragma GCC unroll 16
-      for (int i = 0; i < side; ++i) std::memcpy(&lines[i], from.at(row, column + i), sizeof(Line));
-      cpu::transpose_square(lines);
+      for (int i = 0; i < piece_side; ++i) own[i] = load(piece * piece_side + i);
+      cpu::transpose_square(own, [](auto part, Line a, Line b) { return cpu::interleave<part, 16>(a, b); });
 #pragma GCC unroll 16
-      for (int i = 0; i < side; ++i) std::memcpy(to.at(row + i, column), &lines[i], sizeof(Line));
+      for (int i = 0; i < piece_side; ++i) lines[piece][i] = own[i];
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < piece_side; ++i) {
+      Pieces across[pieces];
+#pragma GCC unroll 4
+      for (int piece = 0; piece < pieces; ++piece) across[piece] = std::bit_cast<Pieces>(lines[piece][i]);
+      if constexpr (pieces > 1) {
+        cpu::transpose_square(across, [](auto part, Pieces a, Pieces b) {
+          return cpu::shuffle(
+              a, b, [](int k) { return decltype(part){} * pieces + k / 4 * 2 + k % 2 + k / 2 % 2 * 2 * pieces; });
+        });
+      }
+#pragma GCC unroll 4
+      for (int piece = 0; piece < pieces; ++piece) store(piece * piece_side + i, across[piece]);
     }
   }
-  copy_elements<Size>(to.part(0, columns, rows, to.columns - columns),
-                      from.part(0, columns, rows, to.columns - columns));
-  copy_elements<Size>(to.part(rows, 0, to.rows - rows, to.columns), from.part(rows, 0, to.rows - rows, to.columns));
-}
+
+  // Where lines that are shorter than a vector lie end to end, as an image's channels do, vectors overlap the lines
+  // that follow. So the last few are left to single elements.
+  static void copy_thin(Patch to, Patch from) {
+    int row = 0;
+    int column = 0;
+    if (to.columns < side && to.is_one_run()) {
+      for (; row + 2 * side <= to.rows; row += side) {
+        square([&](int i) { return cpu::load_unaligned<Line>(from.at(row, std::min(i, to.columns - 1))); },
+               [&](int i, auto line) { std::memcpy(to.at(row + i, 0), &line, Bytes); });
+      }
+    } else if (to.rows < side && from.column_stride == to.rows * Size) {
+      for (; column + 2 * side <= to.columns; column += side) {
+        square([&](int i) { return cpu::load_unaligned<Line>(from.at(0, column + i)); },
+               [&](int i, auto line) {
+                 if (i < to.rows) std::memcpy(to.at(i, column), &line, Bytes);
+               });
+      }
+    }
+    copy_elements<Size>(to.part(row, column, to.rows - row, to.columns - column),
+                        from.part(row, column, to.rows - row, to.columns - column));
+  }
+};
 
 /// Copies the bits of elements of `size` bytes between patches of one shape.
 inline void copy_patch(Patch to, Patch from, int size) {
@@ -72,93 +147,9 @@ inline void copy_patch(Patch to, Patch from, int size) {
   }
   if (to.column_stride != size) transpose_both(to, from);
   const bool crosswise = to.column_stride == size && from.row_stride == size;
-  with_size(size, [&]<int Size>() { crosswise ? copy_crosswise<Size>(to, from) : copy_elements<Size>(to, from); });
+  with_size(size, [&]<int Size>() {
+    crosswise ? Crosswise<Size, sizeof(cpu::Floats)>::copy(to, from) : copy_elements<Size>(to, from);
+  });
 }
-
-/// One patch on its way, dense and row-major. The patch of a 4-bit format is one of bytes, so it is half as wide.
-class Buffer {
- public:
-  /// Copies through the buffer: a long stride on either side then touches each cache line once.
-  void copy(Patch to, Patch from, int size) {
-    if (to.column_stride != size || from.column_stride != size) {
-      copy_patch(dense(from, size), from, size);
-      from = dense(from, size);
-    }
-    copy_patch(to, from, size);
-  }
-
-  void read(Patch from, Format format) {
-    const int size = ceil_div(width(format), 8);
-    copy_patch(dense(from, size), from, size);
-    with_type(format, [&](auto type) { decode<decltype(type)>(from.rows * from.columns); });
-  }
-
-  void write(Patch to, Format format) {
-    const int size = ceil_div(width(format), 8);
-    with_type(format, [&](auto type) { encode<decltype(type)>(to.rows * to.columns); });
-    copy_patch(to, dense(to, size), size);
-  }
-
-  float* values() { return values_; }
-
- private:
-  template <class Body>
-  static void with_type(Format format, Body body) {
-    if (width(format) == 32) return with_format<32>(format, body);
-    if (width(format) == 16) return with_format<16>(format, body);
-    return width(format) == 8 ? with_format<8>(format, body) : with_format<4>(format, body);
-  }
-
-  Patch dense(Patch like, int size) {
-    return {reinterpret_cast<std::byte*>(&bits_), int64_t{like.columns} * size, size, like.rows, like.columns};
-  }
-
-  template <class T>
-  void decode(int count) {
-    if constexpr (std::same_as<T, float>) {
-      std::copy_n(bits_.floats, count, values_);
-    } else if constexpr (Half<T>) {
-      for (int i = 0; i < count; i += cpu::lanes) {
-        const cpu::Floats floats = cpu::widen<T>(bits_.halves[i / cpu::lanes]);
-        std::memcpy(values_ + i, &floats, sizeof floats);
-      }
-    } else {
-      constexpr int per_byte = 8 / T::width;
-      for (int i = 0; i < count; ++i) {
-        for (int j = 0; j < per_byte; ++j) values_[i * per_byte + j] = T::decode(bits_.bytes[i] >> (j * T::width));
-      }
-    }
-  }
-
-  // The vector instruction for bfloat16 flushes subnormals, so that format takes the scalar rule too.
-  template <class T>
-  void encode(int count) {
-    if constexpr (std::same_as<T, float>) {
-      for (int i = 0; i < count; ++i) bits_.floats[i] = with_plain_nan(values_[i]);
-    } else if constexpr (std::same_as<T, bf16>) {
-      for (int i = 0; i < count; ++i) bits_.shorts[i] = from_float<bf16>(values_[i]).bits;
-    } else if constexpr (std::same_as<T, f16>) {
-      for (int i = 0; i < count; ++i) values_[i] = with_plain_nan(values_[i]);
-      for (int i = 0; i < count; i += cpu::lanes) {
-        cpu::Floats floats;
-        std::memcpy(&floats, values_ + i, sizeof floats);
-        bits_.halves[i / cpu::lanes] = cpu::narrow<f16>(floats);
-      }
-    } else if constexpr (T::width == 8) {
-      for (int i = 0; i < count; ++i) bits_.bytes[i] = from_float<T>(values_[i]).bits;
-    } else {
-      for (ptrdiff_t i = 0; i < count; ++i) bits_.bytes[i] = pack<T>(values_[2 * i], values_[2 * i + 1]);
-    }
-  }
-
-  // Whole vectors are converted, so what lies past a patch must be defined.
-  alignas(64) float values_[patch_elements]{};
-  union {
-    float floats[patch_elements];
-    uint16_t shorts[patch_elements];
-    cpu::Halves halves[patch_elements / cpu::lanes];
-    uint8_t bytes[patch_elements];
-  } bits_{};
-};
 
 }  // namespace tegula::layout::inline TEGULA_CPU_LEVEL

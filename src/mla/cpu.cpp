@@ -11,8 +11,8 @@
 namespace tegula::mla::inline TEGULA_CPU_LEVEL {
 namespace {
 
-constexpr int most_pieces = 64;  // For one block of rows.
-constexpr int merged_rows = 8;   // In one task.
+constexpr int most_pieces = 64;                  // For one block of rows.
+constexpr int merged_rows = cpu::Tile<1>::rows;  // In one task.
 
 // A piece costs as much as some 40 keys to start and to merge, so short requests get few.
 int keys_per_piece(int keys) {
@@ -87,37 +87,42 @@ class Decode {
     });
     cpu::for_each_task(std::ssize(merges_), std::exchange(merge_nanoseconds_, 0), [&](int64_t index, int /*thread*/) {
       const Merge& merge = merges_[index];
-      const Rows& rows = pieces_[merge.first_piece].rows;
-      for (int row = merge.first_row; row < std::min(merge.first_row + merged_rows, rows.count); ++row) {
-        merge_row(rows, row, std::span(partials_).subspan(merge.first_piece, merge.pieces));
-      }
+      merge_rows(pieces_[merge.first_piece].rows, merge.first_row,
+                 std::span(partials_).subspan(merge.first_piece, merge.pieces));
     });
     pieces_.clear();
     merges_.clear();
   }
 
-  void merge_row(const Rows& rows, int row, std::span<const Partial> parts) const {
-    Softmax whole;
-    for (const Partial& part : parts) whole.raise(part.softmax[row].base);
-    float weights[most_pieces];
-    for (size_t i = 0; i < parts.size(); ++i) {
-      weights[i] = power_of_two(parts[i].softmax[row].base - whole.base);
-      whole.sum += weights[i] * parts[i].softmax[row].sum;
+  void merge_rows(const Rows& rows, int first_row, std::span<const Partial> parts) const {
+    const int count = std::min(merged_rows, rows.count - first_row);
+    float weights[most_pieces][merged_rows];
+    float normalizers[merged_rows];
+    int64_t offsets[merged_rows];
+    for (int i = 0; i < merged_rows; ++i) {
+      Softmax whole;
+      for (const Partial& part : parts) whole.raise(part.softmax[first_row + i].base);
+      for (size_t k = 0; k < parts.size(); ++k) weights[k][i] = whole.add(parts[k].softmax[first_row + i]);
+      if (i >= count) continue;
+      const int query = rows.request.first_query + rows.query(first_row + i);
+      normalizers[i] = p_.finish_row(whole, rows.request.index, query, rows.head(first_row + i));
+      offsets[i] = p_.out.offset(rows.request.index, query, rows.head(first_row + i));
     }
 
-    const Request& request = rows.request;
-    const float normalizer = p_.finish_row(whole, request.index, request.first_query + rows.query(row), rows.head(row));
-    const cpu::Line out(p_.out, p_.value_width, request.index, request.first_query + rows.query(row), rows.head(row));
+    const cpu::Line out(p_.out, p_.value_width);
     for (int panel = 0; panel < cpu::panels_for(p_.value_width); panel += 2) {
-      Floats first{};
-      Floats second{};
-      for (size_t i = 0; i < parts.size(); ++i) {
-        first += weights[i] * parts[i].sums(row, panel);
-        second += weights[i] * parts[i].sums(row, panel + 1);
+      Floats sums[2][merged_rows] = {};
+      for (size_t k = 0; k < parts.size(); ++k) {
+        for (int half = 0; half < 2; ++half) {
+          const Floats* part = &parts[k].sums(first_row, panel + half);
+          for (int i = 0; i < merged_rows; ++i) sums[half][i] += weights[k][i] * part[i];
+        }
       }
-      KeyMatrix<Word>::reorder(first, second);
-      out.store(panel * lanes, normalizer * first);
-      out.store((panel + 1) * lanes, normalizer * second);
+      for (int i = 0; i < count; ++i) {
+        KeyMatrix<Word>::reorder(sums[0][i], sums[1][i]);
+        const cpu::Line line = out.moved(offsets[i] * sizeof(bf16));
+        for (int half = 0; half < 2; ++half) line.store((panel + half) * lanes, normalizers[i] * sums[half][i]);
+      }
     }
   }
 

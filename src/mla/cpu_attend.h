@@ -61,15 +61,17 @@ class Attention {
     keys_.start(rows.request, rows.kv_head, first_key, end_key);
     load_queries(rows);
     std::fill_n(partial.softmax, block_rows, Softmax{});
-    partial.sums.clear();
 
     const int panels = cpu::panels_for(rows.count);
-    for (int first = first_key; const int keys = keys_.next(); first += keys) {
+    int first = first_key;
+    for (int keys = keys_.next(); keys > 0; first += keys, keys = keys_.next()) {
       score(keys, panels);
       mask(rows, first, keys);
       for (int panel = 0; panel < panels; ++panel) weigh(panel, keys, partial.softmax);
-      for (int group = 0; group < keys_.groups(); ++group) add_values(rows.count, keys, group, partial.sums);
+      for (int group = 0; group < keys_.groups(); ++group)
+        add_values(rows.count, keys, group, partial.sums, first == first_key);
     }
+    if (first == first_key) partial.sums.clear();
   }
 
  private:
@@ -93,19 +95,20 @@ class Attention {
   }
 
   void score(int keys, int panels) {
-    const float scale = p_.score_scale();
-    const int words = keys_.group_words();
-    cpu::multiply(keys_.rope(), queries_.from_row(latent_words_), {keys, panels, rope_words_, keys_.prefetcher()},
-                  [scores = scores_, scale](int key, int panel, Floats sum) { scores(key, panel) = scale * sum; });
-    for (int group = 0; group < keys_.groups(); ++group) {
-      float scales[block_keys];
-      for (int key = 0; key < block_keys; ++key) scales[key] = scale * keys_.scales(group)[key];
-      cpu::multiply(keys_.latent(group * words), queries_.from_row(group * words),
-                    {keys, panels, words, keys_.prefetcher()},
-                    [scores = scores_, scales = &scales[0]](int key, int panel, Floats sum) {
-                      scores(key, panel) += scales[key] * sum;
-                    });
-    }
+    cpu::for_each_tile(keys, panels,
+                       [&source = keys_, queries = queries_, scores = scores_, scale = p_.score_scale(),
+                        groups = keys_.groups(), words = keys_.group_words(), rope_words = rope_words_](auto& tile) {
+                         // The last group goes on with the RoPE columns, which have no scale.
+                         for (int group = 0; group < groups; ++group) {
+                           tile.add(source.latent(), queries, group * words, (group + 1) * words, source.prefetcher());
+                           tile.for_each([&, scales = source.scales(group)](int key, int panel, Floats& sum) {
+                             sum = group == 0 ? scales[key] * sum : scales[key] * sum + scores(key, panel);
+                             if (group + 1 < groups) scores(key, panel) = std::exchange(sum, Floats{});
+                           });
+                         }
+                         tile.add(source.rope(), queries.from_row(groups * words), 0, rope_words, source.prefetcher());
+                         tile.for_each([&](int key, int panel, Floats sum) { scores(key, panel) = scale * sum; });
+                       });
   }
 
   // Only dense calls have masks, and they leave no key out.
@@ -134,7 +137,7 @@ class Attention {
     for (int lane = 0; lane < lanes; ++lane) softmax[panel * lanes + lane].sum += total[lane];
   }
 
-  void add_values(int rows, int keys, int group, Matrix<float> sums) {
+  void add_values(int rows, int keys, int group, Matrix<float> sums, bool is_first) {
     cpu::fill_down(weights_.first_panels(cpu::panels_for(rows)), keys,
                    [scores = scores_, scales = keys_.scales(group)](int key, int panel) {
                      return scales[key] * scores(key, panel);
@@ -142,11 +145,12 @@ class Attention {
     const int panels = keys_.group_words() * cpu::values_in<Word> / lanes;
     cpu::for_each_tile_of<cpu::wide_panels>(
         rows, group * panels, (group + 1) * panels,
-        [sums, weights = cpu::Transposed(weights_), values = keys_.latent(), depth = words_for<Word>(keys),
+        [sums, is_first, weights = cpu::Transposed(weights_), values = keys_.latent(), depth = words_for<Word>(keys),
          prefetcher = keys_.prefetcher(), factors = &factors_[0]](auto& tile) {
           tile.add(weights, values, 0, depth, prefetcher);
-          tile.for_each(
-              [&](int row, int panel, Floats sum) { sums(row, panel) = factors[row] * sums(row, panel) + sum; });
+          if (!is_first)
+            tile.for_each([&](int row, int panel, Floats& sum) { sum += factors[row] * sums(row, panel); });
+          tile.for_each([&](int row, int panel, Floats sum) { sums(row, panel) = sum; });
         });
   }
 

@@ -28,10 +28,9 @@ inline int padded_value_width(const Problem& p) { return round_up(p.value_width,
 template <class Word>
 struct KeyMatrix {
   const std::byte* const* rows;
-  ptrdiff_t first_word = 0;
 
   [[nodiscard, gnu::always_inline]] auto words(int first_row, int k) const {
-    return [keys = rows + first_row, offset = first_word + k](int row, ptrdiff_t step) {
+    return [keys = rows + first_row, offset = ptrdiff_t{k}](int row, ptrdiff_t step) {
       return cpu::load_unaligned<Word>(keys[row] + (offset + step) * sizeof(Word));
     };
   }
@@ -81,7 +80,7 @@ class Keys {
   [[nodiscard]] int group_words() const { return group_words_; }
   [[nodiscard]] const float* scales(int group) const { return scales_ + ptrdiff_t{group} * block_keys; }
 
-  [[nodiscard]] KeyMatrix<Word> latent(int first_word = 0) const { return {latent_, first_word}; }
+  [[nodiscard]] KeyMatrix<Word> latent() const { return {latent_}; }
   [[nodiscard]] KeyMatrix<Word> rope() const { return {rope_}; }
   [[nodiscard]] cpu::Prefetcher* prefetcher() { return &prefetcher_; }
 
@@ -124,9 +123,13 @@ class Keys {
     prefetcher_.clear();
     int count = 0;
     for (; count < block_keys && next_key_ < end_key_; ++next_key_) {
-      const cache::Row row = p_.row_of<Format>(request_, next_key_, kv_head_);
-      if (!row) continue;
-      upcoming_[count++] = row;
+      const Slot slot = p_.slot_of(request_, next_key_);
+      if (slot.page == no_page) continue;
+      const auto [codes, rope, scales] = p_.row_at<Format>(slot, kv_head_);
+      cache::Row& row = upcoming_[count++];
+      row.codes = codes;  // A copy of the whole struct would wait for its fields' stores.
+      row.rope = rope;
+      row.scales = scales;
       if constexpr (Format::scaled) {
         prefetcher_.add({row.codes, Format::row_bytes});
         if constexpr (Format::scales_in_block) __builtin_prefetch(row.scales, 0, 2);
@@ -136,6 +139,7 @@ class Keys {
       }
     }
     upcoming_count_ = count;
+    prefetcher_.touch_pages();
   }
 
   template <class Format>

@@ -10,10 +10,9 @@
 namespace tegula::norm::inline TEGULA_CPU_LEVEL {
 namespace {
 
-using cpu::Channels;
 using cpu::Floats;
 
-template <class AnyProblem, class Visit>
+template <class Channels, class AnyProblem, class Visit>
 void for_each_piece(const AnyProblem& p, int row, int group, Visit visit) {
   const int end = (group + 1) * p.group_size;
   for (Channels at{group * p.group_size, end}; at.first < end; at.first += Channels::width) {
@@ -26,10 +25,35 @@ void for_each_piece(const AnyProblem& p, int row, int group, Visit visit) {
 // It does not depend on the number of threads, so the sums do not either.
 int part_count(const Problem& p) { return std::min(64, ceil_div(p.rows, 8)); }
 
+// Here and below, the problem is a copy, so that the compiler sees that no store changes it.
+template <class Channels>
+[[gnu::flatten]] void normalize(const Problem p, int row, int group) {
+  Floats squares{};
+  for_each_piece<Channels>(p, row, group, [&](Channels /*at*/, const auto& piece) { squares += piece.squares(p); });
+  const float scale = p.scale(cpu::total(squares));
+  for_each_piece<Channels>(p, row, group, [&](Channels at, const auto& piece) { piece.write(p, at, row, scale); });
+}
+
+template <class Channels>
+[[gnu::flatten]] void differentiate(const BackwardProblem p, int row, int group, float* dweight, float* dbias) {
+  Floats squares{};
+  Floats products{};
+  for_each_piece<Channels>(p, row, group, [&](Channels at, const auto& piece) {
+    squares += piece.squares(p);
+    products += piece.products(p, at);
+  });
+  const float scale = p.scale(cpu::total(squares));
+  const float product = cpu::total(products);
+  for_each_piece<Channels>(p, row, group, [&](Channels at, const auto& piece) {
+    const Floats term = piece.write_gradients(p, at, row, scale, product, dbias);
+    at.store_floats(dweight, at.load_floats(dweight) + term);
+  });
+}
+
 template <class Visit>
 void for_each_group(const Problem& p, Visit visit) {
   const int parts = part_count(p);
-  cpu::for_each_task(parts, 1.0 * p.rows * p.groups * p.group_size, [&](int64_t part, int /*thread*/) {
+  cpu::for_each_task(parts, 0.5 * p.rows * p.groups * p.group_size, [&](int64_t part, int /*thread*/) {
     for (int64_t row = part * p.rows / parts; row < (part + 1) * p.rows / parts; ++row) {
       for (int group = 0; group < p.groups; ++group) visit(static_cast<int>(part), static_cast<int>(row), group);
     }
@@ -37,12 +61,11 @@ void for_each_group(const Problem& p, Visit visit) {
 }
 
 void run_forward(const Problem& p, const Resources& /*resources*/) {
-  for_each_group(p, [&](int /*part*/, int row, int group) {
-    Floats squares{};
-    for_each_piece(p, row, group, [&](Channels /*at*/, const auto& piece) { squares += piece.squares(p); });
-    const float scale = p.scale(cpu::total(squares));
-    for_each_piece(p, row, group, [&](Channels at, const auto& piece) { piece.write(p, at, row, scale); });
-  });
+  cpu::expect_writes(p.out, {p.rows, p.groups * p.group_size});
+  const auto run = [&]<class Channels>() {
+    for_each_group(p, [&](int /*part*/, int row, int group) { normalize<Channels>(p, row, group); });
+  };
+  cpu::with_channels(run, p.group_size, p.x, p.z, p.out);
 }
 
 size_t backward_workspace(const BackwardProblem& p, const DeviceInfo& /*device*/) {
@@ -50,22 +73,15 @@ size_t backward_workspace(const BackwardProblem& p, const DeviceInfo& /*device*/
 }
 
 void run_backward(const BackwardProblem& p, const Resources& resources) {
+  for (const View<2>& view : {p.dx, p.dz}) cpu::expect_writes(view, {p.rows, p.groups * p.group_size});
   const PartialSums sums = p.sums(part_count(p), resources.workspace);
   std::fill_n(sums.data, sums.bytes() / sizeof(float), 0.0F);
-  for_each_group(p, [&](int part, int row, int group) {
-    Floats squares{};
-    Floats products{};
-    for_each_piece(p, row, group, [&](Channels at, const auto& piece) {
-      squares += piece.squares(p);
-      products += piece.products(p, at);
+  const auto run = [&]<class Channels>() {
+    for_each_group(p, [&](int part, int row, int group) {
+      differentiate<Channels>(p, row, group, sums.line(part, 0), sums.line(part, 1));
     });
-    const float scale = p.scale(cpu::total(squares));
-    const float product = cpu::total(products);
-    for_each_piece(p, row, group, [&](Channels at, const auto& piece) {
-      const Floats term = piece.write_gradients(p, at, row, scale, product, sums.line(part, 1));
-      at.store_floats(sums.line(part, 0), at.load_floats(sums.line(part, 0)) + term);
-    });
-  });
+  };
+  cpu::with_channels(run, p.group_size, p.x, p.z, p.out, p.dx, p.dz);
   sums.add_up_on_cpu();
 }
 

@@ -72,7 +72,10 @@ class Scan {
     for (int64_t state = 0; state < states; ++state) states_.emplace_back(arena, problem);
   }
 
-  void run() { split_.by_window ? run_windows() : run_blocks(); }
+  void run() {
+    cpu::expect_writes(p_.out, {p_.batch, p_.length, p_.heads, p_.head_dim});
+    split_.by_window ? run_windows() : run_blocks();
+  }
 
  private:
   void run_blocks() {
@@ -138,7 +141,10 @@ class Scan {
       for (int token = run.begin; token < run.end; token += chunk_tokens) {
         chunk.start({leader.row, token, std::min(chunk_tokens, run.end - token)}, leader.head / (p_.heads / p_.groups),
                     finishes);
-        for_each_track([&](Track track, State& state) { chunk.scan(track, state); });
+        for (int64_t i = 0; i < std::ssize(states); ++i) {
+          const bool is_last = i + 1 == std::ssize(states);
+          chunk.scan(track(first_track + i), states[i], is_last ? leader : track(first_track + i + 1), is_last);
+        }
       }
       if (!finishes) continue;
       for_each_track([&](Track track, State& state) {

@@ -55,6 +55,8 @@ class Backward {
   }
 
   void run() {
+    cpu::expect_writes(checkpoints_.data, reinterpret_cast<std::byte*>(sums_) - checkpoints_.bytes().data());
+    for (const View<4>& view : {p_.dx, p_.dz}) cpu::expect_writes(view, {p_.batch, p_.length, p_.heads, p_.head_dim});
     const int64_t last_round = (rounds_.count - 1) * rounds_.size;
     for_each_block(1, last_round, [&](Worker& worker, Heads heads, int /*pass*/) {
       for (int64_t cell = 0; cell < last_round; ++cell) {
@@ -198,6 +200,9 @@ class Backward {
     prefetcher.add(tokens.of(p_.dx, track));
     if (!has_next) return;
     ++track.head;
+    for (const View<4>* input : {&p_.x, &p_.out, &p_.z}) {
+      if (*input) prefetcher.add(tokens.of(*input, track));
+    }
     prefetcher.add(state(cell).copy(track.head).bytes());
     prefetcher.add(dstate(cell).copy(track.head).bytes());
   }

@@ -69,9 +69,10 @@ class Chunk {
     if (writes_output) scores_.find(p_, tokens, group);
   }
 
-  void scan(const Track& track, State<Word>& state) {
+  /// `next` is the track that follows: in this chunk, or after the last one in the next chunk.
+  void scan(const Track& track, State<Word>& state, const Track& next, bool is_last) {
     cpu::load_down(x_, tokens_.of(p_.x, track));
-    prefetch(track);
+    prefetch(track, next, is_last);
     decays_.find(p_, tokens_, track.head);
     if (writes_output_) {
       const Matrix<float> y = outputs_.find(p_, track, tokens_.count, scores_, decays_, x_, state.words, &prefetcher_);
@@ -94,23 +95,28 @@ class Chunk {
   }
 
  private:
-  // What this track's output needs, then what it reads in the next chunk.
-  void prefetch(const Track& track) {
+  // What this track's output needs, then what the next one reads.
+  void prefetch(const Track& track, const Track& next, bool is_last) {
     prefetcher_.clear();
     if (writes_output_) prefetcher_.add(tokens_.of(p_.out, track));
     if (writes_output_ && p_.z) prefetcher_.add(tokens_.of(p_.z, track));
-    const int next = tokens_.first + tokens_.count;
-    const int count = std::min(tokens_.count, p_.length - next);
-    if (count > 0) prefetcher_.add(Tokens{tokens_.row, next, count}.of(p_.x, track));
+    if (!is_last) {
+      prefetcher_.add(tokens_.of(p_.x, next));
+      return;
+    }
+
+    const int first = tokens_.first + tokens_.count;
+    const Tokens upcoming{tokens_.row, first, std::min(tokens_.count, p_.length - first)};
+    if (upcoming.count == 0) return;
+    const int group = track.head / (p_.heads / p_.groups);
+    prefetcher_.add(upcoming.of(p_.B, group, p_.state));
+    prefetcher_.add(upcoming.of(p_.C, group, p_.state));
+    prefetcher_.add(Lines(p_.dt, 1, upcoming.count, 1, upcoming.row, first, next.head));
+    prefetcher_.add(upcoming.of(p_.x, next));
   }
 
   void write_output(const Track& track, Matrix<float> y) const {
-    if (p_.z) {
-      const Lines z = tokens_.of(p_.z, track);
-      for (int t = 0; t < z.count; ++t) {
-        for (int panel = 0; panel < y.panels; ++panel) y(t, panel) *= cpu::silu(z[t].load(panel * lanes));
-      }
-    }
+    if (p_.z) apply_gate(y, tokens_.of(p_.z, track));
     cpu::store_rows(tokens_.of(p_.out, track), y);
   }
 

@@ -15,11 +15,7 @@ enum class Direction : uint8_t { forward, backward };
 /// The gradient of the output before its gate, as [token, channel].
 inline void load_dy(Matrix<float> dy, const BackwardProblem& p, const Tokens& tokens, const Track& track) {
   cpu::load_along(dy, tokens.of(p.out, track));
-  if (!p.z) return;
-  const Lines z = tokens.of(p.z, track);
-  for (int t = 0; t < z.count; ++t) {
-    for (int panel = 0; panel < dy.panels; ++panel) dy(t, panel) *= cpu::silu(z[t].load(panel * lanes));
-  }
+  if (p.z) apply_gate(dy, tokens.of(p.z, track));
 }
 
 /// One thread's scratch memory, and the steps that use it.
@@ -42,7 +38,7 @@ class Carrier {
   /// `to` may be `from`.
   void carry(Matrix<float> to, Matrix<float> from, const Track& track) {
     forward_ ? cpu::load_along(inputs_, tokens_.of(p_.x, track)) : load_dy(inputs_, p_, tokens_, track);
-    prefetch(track);
+    prefetch(track, to.data != from.data ? to.bytes() : std::span<const std::byte>());
     decays_.find(p_, tokens_, track.head);
     cpu::fill_down(weighted_, tokens_.count,
                    [inputs = inputs_, weights = forward_ ? decays_.last_weights() : decays_.reaches](int t, int panel) {
@@ -52,24 +48,25 @@ class Carrier {
     const Decay<Floats> decay{cpu::broadcast(scalar.whole), cpu::broadcast(scalar.rest)};
     cpu::multiply(cpu::Transposed(shared_), weighted_,
                   {static_cast<int>(to.rows), to.panels, words_for<Word>(tokens_.count), &prefetcher_},
-                  [=](int n, int panel, Floats sum) { to(n, panel) = decay.apply(from(n, panel), sum); });
+                  [decay, to, from](int n, int panel, Floats sum) { to(n, panel) = decay.apply(from(n, panel), sum); });
   }
 
  private:
-  // What this head reads in the next chunk.
-  void prefetch(const Track& track) {
+  // What this head writes, then what it reads in the next chunk.
+  void prefetch(const Track& track, std::span<const std::byte> target) {
     prefetcher_.clear();
+    prefetcher_.add(target);
     const Tokens next{tokens_.row, tokens_.first + (forward_ ? tokens_.count : -tokens_.count), tokens_.count};
     if (next.first < 0 || next.first + next.count > p_.length) return;
     prefetcher_.add(next.of(forward_ ? p_.x : p_.out, track));
     if (!forward_ && p_.z) prefetcher_.add(next.of(p_.z, track));
   }
 
+  Decays decays_;
   const BackwardProblem& p_;
   bool forward_ = false;
   Tokens tokens_{};
 
-  Decays decays_;
   Matrix<Word> shared_;    ///< [token, state]: B or C. Its words run down the tokens, as do those of `weighted_`.
   Matrix<float> inputs_;   ///< [token, channel]: x or dy.
   Matrix<Word> weighted_;  ///< Those times their weights.

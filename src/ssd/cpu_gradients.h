@@ -40,6 +40,7 @@ class Gradients {
         dg_along_(arena, chunk_tokens, chunk_words),
         spans_(arena, chunk_tokens, lanes),
         span_columns_(arena, lanes, chunk_tokens),
+        skips_(arena, 1, p.head_dim),
         dy_(arena, chunk_tokens, p.head_dim),
         dx_(arena, chunk_tokens, p.head_dim),
         along_(arena, chunk_tokens, depth_),
@@ -80,7 +81,7 @@ class Gradients {
     }
     weigh();
     write_dx(track, dstate);
-    if (p_.D) add_to_dD(track, sums + ParameterSums::first_D);
+    if (p_.D) add_skip_gradients(track, sums + ParameterSums::first_D);
     write_ddt(track, from_start, to_end, power_of_two(decays_.log2_total) * dot(state, dstate), sums);
   }
 
@@ -108,15 +109,11 @@ class Gradients {
     cpu::load_down(down_, tokens_.of(p_.x, track));
     cpu::pack_down(state_down_, state, p_.state);
     const Matrix<float> y = outputs_.find(p_, track, tokens_.count, scores_, decays_, down_, state_down_, &prefetcher_);
-    const Lines zs = tokens_.of(p_.z, track);
-    const Lines dout = tokens_.of(p_.out, track);
-    for (int t = 0; t < zs.count; ++t) {
-      for (int panel = 0; panel < y.panels; ++panel) {
-        const Floats z = zs[t].load(panel * lanes);
-        const Floats sigmoid = cpu::sigmoid(z);
-        y(t, panel) *= dout[t].load(panel * lanes) * sigmoid * (1.0F + z * (1.0F - sigmoid));
-      }
-    }
+    cpu::scale_rows(y, tokens_.of(p_.out, track), [](Floats dout) { return dout; });
+    cpu::scale_rows(y, tokens_.of(p_.z, track), [](Floats z) {
+      const Floats sigmoid = cpu::sigmoid(z);
+      return sigmoid * (1.0F + z * (1.0F - sigmoid));
+    });
     cpu::store_rows(tokens_.of(p_.dz, track), y);
   }
 
@@ -165,28 +162,27 @@ class Gradients {
     const int count = tokens_.count;
     cpu::pack_down(state_down_, dstate, p_.state);
     cpu::pack_down(down_, dy_, count);
-    cpu::for_each_tile(count, dx_.panels,
-                       [count, b = scores_.b, depth = scores_.depth, state = state_down_, dy = down_, dx = dx_,
-                        mixer = cpu::Transposed(mixer_), decays = &decays_, prefetcher = &prefetcher_](auto& tile) {
-                         tile.add(b, state, 0, depth, prefetcher);
-                         tile.for_each([&](int s, int /*panel*/, Floats& sum) { sum *= decays->tails[s]; });
-                         tile.add(mixer, dy, words_for<Word>(tile.first_row), words_for<Word>(count));
-                         tile.for_each([&](int s, int panel, Floats sum) { dx(s, panel) = decays->steps[s] * sum; });
-                       });
-    for (int panel = 0; p_.D && panel < dx_.panels; ++panel) {
-      const Floats skip = Line(p_.D, p_.head_dim, track.head).load(panel * lanes);
-      Floats* dx = &dx_(0, panel);
-      const Floats* dy = &dy_(0, panel);
-      for (int t = 0; t < count; ++t) dx[t] += skip * dy[t];
-    }
+    load_skips(skips_, p_, track);
+    cpu::for_each_tile(
+        count, dx_.panels,
+        [count, b = scores_.b, depth = scores_.depth, state = state_down_, dy = down_, dx = dx_, dy_floats = dy_,
+         skips = skips_, mixer = cpu::Transposed(mixer_), decays = &decays_, prefetcher = &prefetcher_](auto& tile) {
+          tile.add(b, state, 0, depth, prefetcher);
+          tile.for_each([&](int s, int /*panel*/, Floats& sum) { sum *= decays->tails[s]; });
+          tile.add(mixer, dy, words_for<Word>(tile.first_row), words_for<Word>(count));
+          tile.for_each([&](int s, int panel, Floats sum) {
+            dx(s, panel) = decays->steps[s] * sum + skips(0, panel) * dy_floats(s, panel);
+          });
+        });
     cpu::store_rows(tokens_.of(p_.dx, track), dx_);
   }
 
-  void add_to_dD(const Track& track, float* sums) const {
-    const Lines x = tokens_.of(p_.x, track);
+  // Reuses `dx_`, for x.
+  void add_skip_gradients(const Track& track, float* sums) const {
+    cpu::load_along(dx_, tokens_.of(p_.x, track));
     for (int first = 0; first < p_.head_dim; first += lanes) {
       Floats sum{};
-      for (int t = 0; t < x.count; ++t) sum += x[t].load(first) * dy_(t, first / lanes);
+      for (int t = 0; t < tokens_.count; ++t) sum += dx_(t, first / lanes) * dy_(t, first / lanes);
       if (!p_.D_by_channel) *sums += cpu::total(sum);
       for (int i = 0; p_.D_by_channel && i < std::min(lanes, p_.head_dim - first); ++i) sums[first + i] += sum[i];
     }
@@ -248,11 +244,11 @@ class Gradients {
     return cpu::total(sums[0] + sums[1] + sums[2] + sums[3]);
   }
 
+  Decays decays_;
   const BackwardProblem& p_;
   int depth_;  ///< A head's channels, in words.
   Tokens tokens_{};
 
-  Decays decays_;
   Scores<Word> scores_;
   Outputs<Word> outputs_;
   Matrix<Word> c_columns_;    ///< [state, token]
@@ -266,6 +262,7 @@ class Gradients {
   Matrix<Word> dg_along_;
   Matrix<float> spans_;  ///< [token, lane]: the terms that span a token, before their sum over lanes.
   Matrix<float> span_columns_;
+  Matrix<float> skips_;
   Matrix<float> dy_;  ///< [token, channel], as are the next three.
   Matrix<float> dx_;
   Matrix<Word> along_;  ///< x or dy, as is `down_`.

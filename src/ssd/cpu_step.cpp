@@ -2,18 +2,15 @@
 #include <algorithm>
 
 #include "cpu/kernel.h"
+#include "ssd/cpu_terms.h"
 #include "ssd/recurrence.h"
 #include "ssd/step_problem.h"
 
 namespace tegula::ssd::inline TEGULA_CPU_LEVEL {
 namespace {
 
-using cpu::broadcast;
-using cpu::Floats;
-using cpu::lanes;
-using cpu::Line;
-
 constexpr int most_channels = 64;
+constexpr int prefetch_distance = 512;  // In elements.
 constexpr int state_vectors = most_state / lanes;
 
 class Task {
@@ -42,28 +39,48 @@ class Task {
       C_[v] = C.load(v * lanes);
     }
 
-    const bool shares_step = p_.dt.strides[3] == 0 && p_.dt_bias.strides[1] == 0 && p_.A.strides[1] == 0;
-    const bool carries = token + 1 < p_.tokens;
-    const bool by_element = p_.decays_by_element();
-    float step = 0;
-    Decay<Floats> decay{};
-    for (int c = 0; c < channels_; ++c) {
-      const int channel = first_ + c;
-      if (c == 0 || !shares_step) {
-        step = p_.step_rule(p_.dt.load(row_, token, head_, channel) +
-                            (p_.dt_bias ? p_.dt_bias.load(head_, channel) : 0.0F));
-        if (!by_element) decay = decay_for(step, broadcast(p_.A.load(head_, channel)));
-      }
-      const float input = step * p_.x.load(row_, token, head_, channel);
-      const Line A(p_.A, p_.state, head_, channel);
-      const Line source(p_.pool.states, p_.state, std::max(read_slot, 0), head_, channel);
-      const Line target(p_.pool.states, p_.state, std::max(write_slot, 0), head_, channel);
-      Floats* carried = carried_ + static_cast<ptrdiff_t>(c) * vectors_;
+    for (int c = 0; c < channels_; c += lanes) {
+      const auto load = [&](const auto& view, auto... index) {
+        return Line(view, channels_, index..., head_, first_).load(c);
+      };
+      const Floats step =
+          steps_for(p_.step_rule, load(p_.dt, row_, token) + (p_.dt_bias ? load(p_.dt_bias) : Floats{}));
+      steps_[c / lanes] = step;
+      inputs_[c / lanes] = step * load(p_.x, row_, token);
+      decays_[c / lanes] = decay_for(step * Line::along(p_.A, 1, channels_, head_, first_).load(c));
+    }
+
+    const View<4>& states = p_.pool.states;
+    const bool is_usual = !p_.decays_by_element() && p_.tokens == 1 && read_slot != no_slot && write_slot != no_slot;
+    cpu::with_known(states.dtype, is_usual && states.strides[3] == 1 && p_.state % lanes == 0,
+                    [&]<cpu::Known What>() { advance_states<What>(read_slot, write_slot, token + 1 < p_.tokens); });
+  }
+
+  // A known state is one in the usual call: a single token from slot to slot, with one decay a channel.
+  template <cpu::Known What>
+  void advance_states(int read_slot, int write_slot, bool has_next) {
+    constexpr bool usual = What != cpu::Known::nothing;
+    const bool reads = usual || read_slot != no_slot;
+    const bool writes = usual || write_slot != no_slot;
+    const bool carries = !usual && has_next;
+    const bool by_element = !usual && p_.decays_by_element();
+    const Lines sources(p_.pool.states, 2, channels_, p_.state, std::max(read_slot, 0), head_, first_);
+    const Lines targets(p_.pool.states, 2, channels_, p_.state, std::max(write_slot, 0), head_, first_);
+    const int vectors = vectors_;
+    for (int c = 0; c < sources.count; ++c) {
+      const auto own = [&](const Floats& values) { return cpu::broadcast(values[c % lanes]); };
+      Decay<Floats> decay{own(decays_[c / lanes].whole), own(decays_[c / lanes].rest)};
+      const Floats input = own(inputs_[c / lanes]);
+      const Line source = sources[c].as<What>();
+      const Line target = targets[c].as<What>();
+      Floats* carried = carried_ + static_cast<ptrdiff_t>(c) * vectors;
       Floats sum{};
-      for (int v = 0, end = vectors_; v < end; ++v) {
-        if (by_element) decay = decay_for(step, A.load(v * lanes));
-        const Floats state = decay.apply(read_slot == no_slot ? carried[v] : source.load(v * lanes), input * B_[v]);
-        if (write_slot != no_slot) target.store(v * lanes, state);
+      for (int v = 0; v < vectors; ++v) {
+        if (by_element)
+          decay = decay_for(own(steps_[c / lanes]) * Line(p_.A, p_.state, head_, first_ + c).load(v * lanes));
+        if (usual) source.prefetch(v * lanes + prefetch_distance);
+        const Floats state = decay.apply(reads ? source.load(v * lanes) : carried[v], input * B_[v]);
+        if (writes) target.store(v * lanes, state);
         if (carries) carried[v] = state;
         sum += state * C_[v];
       }
@@ -81,8 +98,8 @@ class Task {
     }
   }
 
-  [[gnu::always_inline]] static Decay<Floats> decay_for(float step, Floats a) {
-    const Floats exponent = step * a * log2_e;
+  [[gnu::always_inline]] static Decay<Floats> decay_for(Floats log_decay) {
+    const Floats exponent = log_decay * log2_e;
     return decay_of(exponent, cpu::power_of_two(exponent));
   }
 
@@ -93,6 +110,9 @@ class Task {
   int channels_;
   int vectors_ = ceil_div(p_.state, lanes);
   Floats sums_[most_channels / lanes] = {};
+  Floats steps_[most_channels / lanes];
+  Floats inputs_[most_channels / lanes];
+  Decay<Floats> decays_[most_channels / lanes];
   Floats B_[state_vectors];
   Floats C_[state_vectors];
   Floats carried_[2 * state_vectors];  ///< [channel][vector]
@@ -101,7 +121,7 @@ class Task {
 void run(const StepProblem& p, const Resources& /*resources*/) {
   const int channels = std::min(most_channels, 2 * state_vectors / ceil_div(p.state, lanes));
   const int blocks = ceil_div(p.head_dim, channels);
-  const double nanoseconds = 0.15 * p.batch * p.tokens * p.heads * p.head_dim * (p.state + 32);
+  const double nanoseconds = 0.08 * p.batch * p.tokens * p.heads * p.head_dim * (p.state + 32);
   cpu::for_each_task(int64_t{p.batch} * p.heads * blocks, nanoseconds, [&](int64_t task, int /*thread*/) {
     const auto row_head = static_cast<int>(task / blocks);
     const int first = static_cast<int>(task % blocks) * channels;

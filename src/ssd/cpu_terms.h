@@ -59,9 +59,27 @@ struct Tokens {
 struct ByToken {
   Floats panels[chunk_panels];
 
+  // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): it does not know that a chunk has at most 64 tokens.
   float& operator[](int token) { return reinterpret_cast<float*>(panels)[token]; }
   float operator[](int token) const { return reinterpret_cast<const float*>(panels)[token]; }
 };
+
+/// As `StepRule`.
+[[gnu::always_inline]] inline Floats steps_for(const StepRule& rule, Floats biased) {
+  const Floats soft = rule.use_softplus ? cpu::softplus(biased) : biased;
+  return cpu::max(cpu::min(soft, cpu::broadcast(rule.high)), cpu::broadcast(rule.low));
+}
+
+inline void apply_gate(Matrix<float> values, const Lines& z) {
+  cpu::scale_rows(values, z, [](Floats gate) { return cpu::silu(gate); });
+}
+
+/// D, or zeros, into the first row.
+inline void load_skips(Matrix<float> skips, const Problem& p, const Track& track) {
+  for (int panel = 0; panel < skips.panels; ++panel) {
+    skips(0, panel) = p.D ? Line(p.D, track.channels, track.head, track.first_channel).load(panel * lanes) : Floats{};
+  }
+}
 
 /// One head's steps and decays over a chunk.
 struct Decays {
@@ -78,12 +96,10 @@ struct Decays {
     const View<3> dt = p.dt;
     for (int t = 0; t < tokens.count; ++t) biased[t] = dt.load(tokens.row, tokens.first + t, head) + bias;
 
-    // These follow `StepRule` and `log2_decay`.
     Floats exponents{};
     for (int panel = 0; panel < panels_for(tokens.count); ++panel) {
-      const Floats soft = p.step_rule.use_softplus ? cpu::softplus(biased.panels[panel]) : biased.panels[panel];
-      const Floats step = cpu::max(cpu::min(soft, cpu::broadcast(p.step_rule.high)), cpu::broadcast(p.step_rule.low));
-      const Floats exponent = cpu::max(step * a * log2_e, cpu::broadcast(-128.0F));
+      const Floats step = steps_for(p.step_rule, biased.panels[panel]);
+      const Floats exponent = cpu::max(step * a * log2_e, cpu::broadcast(-128.0F));  // As `log2_decay`.
       steps.panels[panel] = step;
       decays.panels[panel] = cpu::power_of_two(exponent);
       exponents += cpu::lane_numbers + panel * lanes < tokens.count ? exponent : Floats{};
@@ -138,28 +154,24 @@ template <class Word>
 class Outputs {
  public:
   Outputs(Arena& arena, int channels)
-      : mixer_(arena, chunk_tokens, words_for<Word>(chunk_tokens)), y_(arena, chunk_tokens, channels) {}
+      : mixer_(arena, chunk_tokens, words_for<Word>(chunk_tokens)),
+        y_(arena, chunk_tokens, channels),
+        skips_(arena, 1, channels) {}
 
   /// The words of `x` and `state` run down their columns. The result is [token, channel].
   Matrix<float> find(const Problem& p, const Track& track, int tokens, const Scores<Word>& scores, const Decays& decays,
                      Matrix<Word> x, Matrix<Word> state, cpu::Prefetcher* prefetcher) const {
     find_mixer(tokens, scores.products, decays);
+    load_skips(skips_, p, track);
     cpu::for_each_tile(
         tokens, y_.panels,
-        [=, c = scores.c, depth = scores.depth, reaches = &decays.reaches, mixer = mixer_, y = y_](auto& tile) {
+        [=, c = scores.c, depth = scores.depth, reaches = &decays.reaches, mixer = mixer_, y = y_,
+         skips = skips_](auto& tile) {
           tile.add(c, state, 0, depth, prefetcher);
           tile.for_each([&](int t, int /*panel*/, Floats& sum) { sum *= (*reaches)[t]; });
           tile.add(mixer, x, 0, words_for<Word>(std::min(tokens, tile.first_row + tile.rows)));
-          tile.for_each([&](int t, int panel, Floats sum) { y(t, panel) = sum; });
+          tile.for_each([&](int t, int panel, Floats sum) { y(t, panel) = sum + skips(0, panel) * x.down(t, panel); });
         });
-    for (int panel = 0; p.D && panel < y_.panels; ++panel) {
-      const Floats skip = Line(p.D, track.channels, track.head, track.first_channel).load(panel * lanes);
-      const Matrix<float> y = y_;
-      for (int t = 0; t < tokens; t += 2) {
-        y(t, panel) += skip * x.down(t, panel);
-        y(t + 1, panel) += skip * x.down(t + 1, panel);
-      }
-    }
     return y_;
   }
 
@@ -183,6 +195,7 @@ class Outputs {
 
   Matrix<Word> mixer_;  ///< [t, s]: C[t] . B[s] times w. It is zero from the diagonal to the end of that panel.
   Matrix<float> y_;
+  Matrix<float> skips_;
 };
 
 /// Moves states between pools, which hold [channel, state], and matrices of [state, channel].
@@ -192,7 +205,10 @@ class StateMover {
 
   /// The padding gets zeros, as does everything without a slot.
   void load(Matrix<float> to, const View<4>& states, int slot, const Track& track) const {
-    if (slot == no_slot) return to.clear();
+    if (slot == no_slot) {
+      to.clear();
+      return;
+    }
     if (track.channels < rows_.rows) rows_.clear();
     cpu::load_along(rows_, lines(states, slot, track));
     cpu::transpose(to, rows_);

@@ -99,6 +99,28 @@ def test_decode_runs_in_waves(kernel):
     torch.testing.assert_close(lse.double(), expected_lse, rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("kernel", LEVELS)
+@pytest.mark.parametrize(
+    ("shape", "dims", "source", "target"),
+    [
+        ((1571, 2053), (1, 0), torch.float32, torch.float32),
+        ((2048, 3200), (1, 0), torch.bfloat16, torch.bfloat16),
+        ((3001, 2900), (1, 0), torch.int8, torch.float16),
+        ((2100, 2101), (0, 1), torch.float32, torch.bfloat16),
+        ((2, 3, 1100003), (0, 2, 1), torch.float16, torch.float16),
+        ((2, 1100003, 3), (0, 2, 1), torch.float16, torch.float16),
+    ],
+)
+def test_large_copies_go_past_the_caches(kernel, shape, dims, source, target):
+    # The output starts off a cache line, between elements that must stay as they are.
+    x = torch.randint(-127, 128, shape, dtype=torch.int8).to(source)
+    memory = torch.full((x.numel() + 67,), 777, dtype=target)
+    out = tegula.permute(x, dims, out=memory[3:-64].view(x.permute(dims).shape), kernel=kernel)
+    assert torch.equal(out, x.permute(dims).to(target))
+    assert (memory[:3] == 777).all()
+    assert (memory[-64:] == 777).all()
+
+
 def test_the_callers_threads_keep_their_subnormals():
     tegula.ssd_scan(*scan_inputs(512, 8, 64, 64, torch.float32))
     assert (torch.full((2**17,), 1e-30) * 1e-10).view(torch.int32).ne(0).all()
