@@ -32,6 +32,9 @@ add_library(tegula_options INTERFACE)
 target_include_directories(tegula_options INTERFACE include src)
 target_compile_options(tegula_options INTERFACE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers -fno-math-errno>)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL aarch64 AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  target_compile_definitions(tegula_options INTERFACE _Float16=__fp16)  # There, g++ 12 has only the older name.
+endif()
 
 include(cmake/cpu.cmake)
 include(cmake/device.cmake)

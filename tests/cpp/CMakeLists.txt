@@ -1,4 +1,10 @@
-find_package(GTest REQUIRED)
+if(CMAKE_CROSSCOMPILING)
+  set(CMAKE_WARN_DEPRECATED OFF CACHE BOOL "")
+  add_subdirectory(/usr/src/googletest googletest EXCLUDE_FROM_ALL SYSTEM)  # Debian's libgtest-dev brings these sources.
+  target_compile_options(gtest PRIVATE -w)
+else()
+  find_package(GTest REQUIRED)
+endif()
 
 # The C++ API, through the shared library.
 file(GLOB api_tests CONFIGURE_DEPENDS *_test.cpp)
