@@ -1,6 +1,6 @@
 // What every target asks of a kernel. It is a trivially copyable object: its members are its parameters, `operator()`
 // is its body, and `threads` is its block size. An optional `blocks_per_multiprocessor` caps its registers; an
-// optional `registers` names the cap itself.
+// optional `register_cap` names the cap itself.
 #pragma once
 
 #include <limits>
@@ -24,8 +24,8 @@ consteval int resident_blocks() {
 /// 0 if the kernel names none.
 template <class Kernel>
 consteval int named_registers() {
-  if constexpr (requires { Kernel::registers; }) {
-    return Kernel::registers;
+  if constexpr (requires { Kernel::register_cap; }) {
+    return Kernel::register_cap;
   } else {
     return 0;
   }

@@ -15,7 +15,7 @@ __global__ __launch_bounds__(Kernel::threads, Resident) void entry(const __grid_
 }
 
 template <class Kernel>
-__global__ __maxnreg__(Kernel::registers) void capped_entry(const __grid_constant__ Kernel kernel) {
+__global__ __maxnreg__(Kernel::register_cap) void capped_entry(const __grid_constant__ Kernel kernel) {
   kernel();
 }
 
