@@ -3,9 +3,8 @@
 
 #include "tegula/math/integer.h"
 
+#include "conv/gpu_filter.h"
 #include "conv/states.h"
-#include "conv/walk.h"
-#include "runtime/channels.h"
 
 namespace tegula::conv {
 namespace {
@@ -47,10 +46,12 @@ struct Forward {
 
   Problem p;
   Walkers<Channels> walkers;
+  bool is_dense = has_dense_filter(p);
 
   TEGULA_DEVICE void operator()() const {
     const int part = walkers.part();
-    if (part < walkers.parts) Walk<Channels>(p, walkers.channels()).forward(p, part, walkers.parts);
+    const Channels at = walkers.channels();
+    if (part < walkers.parts) Walk<Channels>(taps_of(p, at, is_dense), at).forward(p, part, walkers.parts);
   }
 };
 
@@ -123,34 +124,89 @@ void run_backward(const BackwardProblem& p, const Resources& resources) {
   launch_job(StateGradients{p}, resources.stream);
 }
 
-// A step is bound by instructions, most of which only find out types and sizes. Models take one token through a full
-// filter, all in one 16-bit type; with those as constants, the compiler drops the rest.
-template <DType Type>
-struct UsualStep : Step {
-  static bool takes(const StepProblem& p) {
-    return p.length == 1 && p.width == most_width && p.size <= most_width && !p.positions && p.x.dtype == Type &&
-           p.weight.dtype == Type && p.pool.states.dtype == Type && (!p.bias || p.bias.dtype == Type);
+// The step that models take: one token through a full filter, on a state of x's type that holds `Size` inputs. A thread
+// takes 16 bytes of x. The general step spends most of its time on finding out types and sizes.
+template <class T, int Size>
+struct WideStep {
+  static constexpr int threads = block_threads;
+  using Channels = gpu::Channels<T>;
+  using Values = Channels::Values;
+  using State = Interleaved<Channels, T, Size>;
+
+  StepProblem p;
+  bool is_aligned = gpu::fits(p.x, p.channels);  ///< A few heads put the rows of a projection out of line.
+  int row_blocks = ceil_div(p.channels, threads* Channels::width);
+
+  TEGULA_DEVICE void operator()() const {
+    const int row = tile::block_index() / row_blocks;
+    const Channels at{(tile::block_index() % row_blocks * threads + tile::thread_index()) * Channels::width};
+    if (at.first < p.channels) prefetch(row, at);
+    tile::wait_for_previous_grid();
+    tile::allow_next_grid();
+    if (at.first >= p.channels) return;
+    const int slot = p.pool.slot_of(row);
+    if (slot == no_slot) return at.store(p.out, Values{}, row, 0);
+
+    // Either each channel's inputs lie together, or each token's.
+    const View<4>& states = p.pool.states;
+    const bool by_token = states.strides[1] == 1;
+    T* const state = states.at<T>(slot, at.first);
+    const auto token = [&](int place) {
+      return reinterpret_cast<typename Channels::Raw*>(state + place * states.strides[2]);
+    };
+    const auto x =
+        is_aligned ? at.fetch(p.x, row, 0) : Channels::narrow(at.gather(p.x, p.x.offset(row), p.x.strides[2]));
+    const Taps<Channels> taps = dense_taps(p, at);
+    Values inputs[Size + 1];
+    if (by_token) {
+      TEGULA_UNROLL
+      for (int place = 0; place < Size; ++place) inputs[place] = Channels::widen(tile::load_global(token(place)));
+    } else {
+      State::load(inputs, state);
+    }
+    inputs[Size] = Channels::widen(x);
+
+    const Values out = taps.sum({{inputs[Size - 3], inputs[Size - 2], inputs[Size - 1]}}, inputs[Size]);
+    at.store(p.out, p.silu ? out * Channels::sigmoid(out) : out, row, 0);
+    if (by_token) {
+      TEGULA_UNROLL
+      for (int place = 0; place < Size; ++place) tile::store_global(token(place), Channels::narrow(inputs[place + 1]));
+    } else {
+      State::store(state, inputs + 1);
+    }
   }
 
-  TEGULA_DEVICE void run(int row, int channel) const {
-    Step known{p};
-    known.p.length = 1;
-    known.p.width = most_width;
-    known.p.size = p.size == most_width ? most_width : most_width - 1;
-    known.p.positions = {};
-    known.p.x.dtype = known.p.out.dtype = known.p.weight.dtype = known.p.bias.dtype = known.p.pool.states.dtype = Type;
-    known.run(row, channel);
+ private:
+  // The kernel before may still run, and may write the slots, so only a state that needs none is asked for.
+  TEGULA_DEVICE void prefetch(int row, Channels at) const {
+    if (row == 0) {
+      at.prefetch_parameter(p.weight, most_width);
+      at.prefetch_parameter(p.bias);
+    }
+    if (!p.pool.slots) tile::prefetch_global(p.pool.states.at<T>(row, at.first));
   }
 };
 
+bool is_wide(const StepProblem& p) {
+  const View<4>& states = p.pool.states;
+  const bool by_token = states.strides[1] == 1;
+  const bool by_channel = states.strides[1] == p.size && states.strides[2] == 1;
+  const auto offsets = static_cast<uintptr_t>(states.strides[0] | (by_token ? states.strides[2] : 0));
+  return p.length == 1 && p.size <= most_width && !p.positions && states.dtype == p.x.dtype &&
+         (by_token || by_channel) &&
+         (offsets * size_of(states.dtype) | reinterpret_cast<uintptr_t>(states.data)) % 16 == 0 &&
+         has_dense_filter(p) && gpu::fits(p.out, p.channels);
+}
+
 void run_step(const StepProblem& p, const Resources& resources) {
-  if (UsualStep<DType::bf16>::takes(p)) {
-    launch_job(UsualStep<DType::bf16>{{p}}, resources.stream);
-  } else if (UsualStep<DType::f16>::takes(p)) {
-    launch_job(UsualStep<DType::f16>{{p}}, resources.stream);
-  } else {
-    launch_job(Step{p}, resources.stream);
-  }
+  if (!is_wide(p)) return launch_job(Step{p}, resources.stream);
+  const auto launch = [&](const auto& kernel) {
+    tile::launch(
+        kernel, {.blocks = int64_t{p.batch} * kernel.row_blocks, .stream = resources.stream, .overlap_previous = true});
+  };
+  with_float_type(p.x.dtype, [&]<class T>() {
+    p.size == most_width ? launch(WideStep<T, most_width>{p}) : launch(WideStep<T, most_history>{p});
+  });
 }
 
 }  // namespace

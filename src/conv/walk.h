@@ -46,20 +46,40 @@ TEGULA_DEVICE void stream_tokens(int first, int readable, int last, Fetch fetch,
   }
 }
 
+/// The filter of some channels. A narrower one has zeros for its oldest taps.
+template <class Channels>
+struct Taps {
+  Channels::Values weights[most_width] = {};
+  Channels::Values bias = {};
+
+  TEGULA_DEVICE static Taps gather(const Filter& p, Channels at) {
+    Taps taps;
+    TEGULA_UNROLL
+    for (int k = 0; k < most_width; ++k) {
+      const int tap = k - (most_width - p.width);
+      if (tap >= 0) taps.weights[k] = at.gather(p.weight, p.weight.offset(0, tap), p.weight.strides[0]);
+    }
+    if (p.bias) taps.bias = at.gather(p.bias, 0, p.bias.strides[0]);
+    return taps;
+  }
+
+  /// The output before its activation.
+  [[nodiscard]] TEGULA_DEVICE Channels::Values sum(const History<typename Channels::Values>& inputs,
+                                                   const Channels::Values& x) const {
+    typename Channels::Values total = bias;
+    TEGULA_UNROLL
+    for (int k = 0; k < most_history; ++k) total = total + weights[k] * inputs.values[k];
+    return total + weights[most_history] * x;
+  }
+};
+
 template <class Channels>
 class Walk {
  public:
   using Values = Channels::Values;
 
-  /// A narrower filter gets zeros for its oldest taps.
-  TEGULA_DEVICE Walk(const Problem& p, Channels at) : at_(at) {
-    TEGULA_UNROLL
-    for (int k = 0; k < most_width; ++k) {
-      const int tap = k - (most_width - p.width);
-      if (tap >= 0) weights_[k] = at.gather(p.weight, p.weight.offset(0, tap), p.weight.strides[0]);
-    }
-    if (p.bias) bias_ = at.gather(p.bias, 0, p.bias.strides[0]);
-  }
+  TEGULA_DEVICE Walk(const Taps<Channels>& taps, Channels at) : at_(at), taps_(taps) {}
+  TEGULA_DEVICE Walk(const Problem& p, Channels at) : Walk(Taps<Channels>::gather(p, at), at) {}
 
   /// Takes part `part` of `parts` of all the tokens.
   TEGULA_DEVICE void forward(const Problem& p, int part, int parts) const {
@@ -68,7 +88,7 @@ class Walk {
       const auto fetch = [&](int token) { return at_.fetch(p.x, sequence.row, token); };
       stream_tokens(first, last, last, fetch, [&](int token, const Channels::Raw& raw) {
         const Values x = Channels::widen(raw);
-        Values out = sum(inputs, x);
+        Values out = taps_.sum(inputs, x);
         if (p.silu) out = out * Channels::sigmoid(out);
         if (token < last) at_.store(p.out, out, sequence.row, token);
         inputs.push(x);
@@ -133,13 +153,6 @@ class Walk {
     return inputs;
   }
 
-  [[nodiscard]] TEGULA_DEVICE Values sum(const History<Values>& inputs, const Values& x) const {
-    Values total = bias_;
-    TEGULA_UNROLL
-    for (int k = 0; k < most_history; ++k) total = total + weights_[k] * inputs.values[k];
-    return total + weights_[most_history] * x;
-  }
-
   // An input's gradient needs those of the next three sums, so the walk goes that far past `last`, and dx trails it.
   TEGULA_DEVICE void differentiate(const BackwardProblem& p, const Sequence& sequence, int first, int last,
                                    Values (&totals)[most_width + 1]) const {
@@ -154,7 +167,7 @@ class Walk {
       const Values x = Channels::widen(raw.x);
       Values dsum = Channels::widen(raw.dout);
       if (p.silu) {
-        const Values total = sum(inputs, x);
+        const Values total = taps_.sum(inputs, x);
         const Values sigmoid = Channels::sigmoid(total);
         const Values out = total * sigmoid;
         dsum = dsum * (sigmoid + (out - out * sigmoid));
@@ -165,9 +178,9 @@ class Walk {
         totals[most_history] = totals[most_history] + dsum * x;
         totals[most_width] = totals[most_width] + dsum;
       }
-      Values dx = weights_[0] * dsum;
+      Values dx = taps_.weights[0] * dsum;
       TEGULA_UNROLL
-      for (int k = 1; k < most_width; ++k) dx = dx + weights_[k] * dsums.values[most_history - k];
+      for (int k = 1; k < most_width; ++k) dx = dx + taps_.weights[k] * dsums.values[most_history - k];
       if (token >= first + most_history && token < stop) at_.store(p.dx, dx, sequence.row, token - most_history);
       inputs.push(x);
       dsums.push(dsum);
@@ -175,8 +188,7 @@ class Walk {
   }
 
   Channels at_;
-  Values weights_[most_width] = {};
-  Values bias_ = {};
+  Taps<Channels> taps_;
 };
 
 }  // namespace tegula::conv

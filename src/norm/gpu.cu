@@ -11,12 +11,8 @@
 namespace tegula::norm {
 namespace {
 
-constexpr int block_threads = 256;
-constexpr int held = 4;
-constexpr int scratch_bytes = 4 * block_threads / tile::warp_size;
-
 // One thread's channels of a group.
-template <class Channels>
+template <class Channels, int Held>
 struct Share {
   int first;
   int step;
@@ -25,7 +21,7 @@ struct Share {
   template <class Visit>
   TEGULA_DEVICE void for_held(Visit visit) const {
     TEGULA_UNROLL
-    for (int i = 0; i < held; ++i) {
+    for (int i = 0; i < Held; ++i) {
       if (first + i * step < end) visit(Channels{first + i * step}, i);
     }
   }
@@ -33,7 +29,7 @@ struct Share {
   template <class Visit>
   TEGULA_DEVICE void for_rest(Visit visit) const {
     TEGULA_NO_UNROLL
-    for (int channel = first + held * step; channel < end; channel += step) visit(Channels{channel});
+    for (int channel = first + Held * step; channel < end; channel += step) visit(Channels{channel});
   }
 
   template <class AnyProblem, class Visit>
@@ -47,49 +43,74 @@ struct Share {
 };
 
 // Teams are numbered by row, or by part of the rows, and then by group.
-template <class Channels>
+template <class Channels, int Threads, int Held, bool Packed>
 struct Teams {
   int size = 8;
+  int working;  ///< The members that have channels: if `Packed`, as few whole warps as can hold them.
   int groups;
   int group_size;
 
   explicit Teams(const Problem& p) : groups(p.groups), group_size(p.group_size) {
-    while (size < block_threads && size * held * Channels::width < group_size) size *= 2;
+    const int wanted = ceil_div(group_size, Held * Channels::width);
+    while (size < Threads && size < wanted) size *= 2;
+    working = Packed ? std::min(size, round_up(wanted, tile::warp_size)) : size;
   }
 
-  [[nodiscard]] int64_t blocks(int rows) const { return ceil_div(int64_t{rows} * groups * size, block_threads); }
+  [[nodiscard]] int64_t blocks(int rows) const { return ceil_div(int64_t{rows} * groups * size, Threads); }
   [[nodiscard]] TEGULA_DEVICE int row() const { return index() / groups; }
 
   /// An idle thread has no channels, but takes part in sums.
-  [[nodiscard]] TEGULA_DEVICE Share<Channels> share(bool is_active) const {
+  [[nodiscard]] TEGULA_DEVICE Share<Channels, Held> share(bool is_active) const {
     const int start = index() % groups * group_size;
-    return {start + (tile::thread_index() & (size - 1)) * Channels::width, size * Channels::width,
-            is_active ? start + group_size : 0};
+    const int member = tile::thread_index() & (size - 1);
+    return {start + member * Channels::width, working * Channels::width,
+            is_active && member < working ? start + group_size : 0};
   }
 
+  template <class T>
+  static constexpr int scratch_bytes = sizeof(T) * Threads / tile::warp_size;
+
   /// Each call has a block barrier, so calls that alternate between the two buffers need no other.
-  [[nodiscard]] TEGULA_DEVICE float sum(float value, int buffer) const {
-    const tile::SharedArray<float> scratch{tile::shared_memory() + buffer * scratch_bytes};
-    return tile::reduce_team(value, size, scratch, tile::Sum{});
+  template <class T>
+  [[nodiscard]] TEGULA_DEVICE T sum(T value, int buffer) const {
+    using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+    const auto add = [](Bits a, Bits b) { return std::bit_cast<Bits>(std::bit_cast<T>(a) + std::bit_cast<T>(b)); };
+    Bits total = tile::reduce_neighbours(std::bit_cast<Bits>(value), size, add);
+    if (size > tile::warp_size) {
+      // Lanes add up the warps' sums: one after another, that would take as long as a row's arithmetic.
+      const tile::SharedArray<Bits> scratch{tile::shared_memory() + buffer * scratch_bytes<T>};
+      const int warps = size / tile::warp_size;
+      const int warp = tile::thread_index() / tile::warp_size;
+      if (tile::lane_index() == 0) scratch.store(warp, total);
+      tile::sync_block();
+      total = tile::reduce_neighbours(scratch.load((warp & -warps) + (tile::lane_index() & (warps - 1))), warps, add);
+    }
+    return std::bit_cast<T>(total);
   }
 
  private:
   [[nodiscard]] TEGULA_DEVICE int index() const {
-    return tile::block_index() * (block_threads / size) + tile::thread_index() / size;
+    return tile::block_index() * (Threads / size) + tile::thread_index() / size;
   }
 };
 
 template <class Channels>
 struct Forward {
-  static constexpr int threads = block_threads;
+  static constexpr int threads = 256;
   static constexpr int blocks_per_multiprocessor = 4;
+  static constexpr int held = 4;
 
   Problem p;
-  Teams<Channels> teams;
+  Teams<Channels, threads, held, false> teams{p};
 
   TEGULA_DEVICE void operator()() const {
     const int row = teams.row();
     const auto share = teams.share(row < p.rows);
+
+    // The weight is needed only after the sum. With few rows, it would be a second wait for memory.
+    if (row == 0) share.for_held([&](Channels at, int /*i*/) { at.prefetch_parameter(p.weight); });
+    tile::wait_for_previous_grid();
+    tile::allow_next_grid();
     Piece<Channels> pieces[held];
     share.for_held([&](Channels at, int i) { pieces[i].fetch(p, at, row); });
 
@@ -106,88 +127,85 @@ struct Forward {
   }
 };
 
-// One wave of blocks. A team takes every `parts`-th row, and keeps the weight's gradient of its held pieces in shared
-// memory.
-template <class Channels>
-struct Backward {
-  static constexpr int threads = block_threads;
-  static constexpr int blocks_per_multiprocessor = 2;
-  static constexpr int shared_bytes = 2 * scratch_bytes + 4 * held * Channels::width * threads;
-  using Values = Channels::Values;
+struct alignas(8) RowSums {
+  float squares;
+  float products;
 
-  BackwardProblem p;
-  Teams<Channels> teams;
-  PartialSums sums;
+  TEGULA_DEVICE RowSums operator+(RowSums b) const { return {squares + b.squares, products + b.products}; }
+};
+
+// One wave of blocks. A team takes every `parts`-th row. While it works on one, the next is on its way to registers,
+// and the one after that to L2. Instructions are nearly as scarce as bytes, so what Mamba-2 uses, a gate before the
+// norm and no bias, is a kernel of its own.
+template <class Channels, bool Usual>
+struct Backward {
+  static constexpr int threads = 512;
+  static constexpr int held = 2;
+  using Values = Channels::Values;
+  using Own = Share<Channels, held>;
+
+  BackwardProblem given;
+  Teams<Channels, threads, held, true> teams{given};
+  PartialSums sums{};
 
   TEGULA_DEVICE void operator()() const {
+    BackwardProblem p = given;
+    if constexpr (Usual) {
+      p.gates_input = true;
+      p.gates_output = false;
+      p.bias = {};
+    }
     const int part = teams.row();
-    const auto own = teams.share(part < sums.parts);
+    const Own own = teams.share(part < sums.parts);
     float* const weight_sums = sums.line(part, 0);
     const auto clear_bias = [&](Channels at) {
       if (p.bias) at.store_floats(weight_sums + sums.channels, {});
     };
-    own.for_held([&](Channels at, int i) {
-      keep(i, {});
-      clear_bias(at);
-    });
+    own.for_held([&](Channels at, int /*i*/) { clear_bias(at); });
     own.for_rest([&](Channels at) {
       at.store_floats(weight_sums, {});
       clear_bias(at);
     });
 
+    const auto share_of = [&](int row) { return Own{own.first, own.step, row < p.rows ? own.end : 0}; };
+    Values dweights[held] = {};
+    Piece<Channels> next[held];
+    share_of(part).for_held([&](Channels at, int i) { next[i].fetch(p, at, part); });
     TEGULA_NO_UNROLL
-    for (int first = 0; first < p.rows; first += sums.parts) {
-      auto share = own;
-      if (first + part >= p.rows) share.end = 0;
-      take_row(share, first + part, weight_sums);
+    for (int first = 0, turn = 0; first < p.rows; first += sums.parts, ++turn) {
+      const int row = first + part;
+      Piece<Channels> pieces[held];
+      TEGULA_UNROLL
+      for (int i = 0; i < held; ++i) pieces[i] = next[i];
+      share_of(row + sums.parts).for_held([&](Channels at, int i) { next[i].fetch(p, at, row + sums.parts); });
+      const int later = row + 2 * sums.parts;
+      share_of(later).for_held([&](Channels at, int /*i*/) {
+        at.prefetch(p.x, later);
+        at.prefetch(p.out, later);
+        if (p.has_gate()) at.prefetch(p.z, later);
+      });
+      take_row(p, share_of(row), row, turn % 2, pieces, dweights, weight_sums);
     }
-    own.for_held([&](Channels at, int i) { at.store_floats(weight_sums, kept(i)); });
+    own.for_held([&](Channels at, int i) { at.store_floats(weight_sums, dweights[i]); });
   }
 
  private:
-  // Only one thread touches each of these words.
-  TEGULA_DEVICE static tile::Shared word(int piece, int channel) {
-    return tile::shared_memory() + 2 * scratch_bytes +
-           4 * ((piece * Channels::width + channel) * threads + tile::thread_index());
-  }
-
-  TEGULA_DEVICE static Values kept(int piece) {
-    return Values::generate([&](int i) { return tile::load_shared<float>(word(piece, i)); });
-  }
-
-  TEGULA_DEVICE static void keep(int piece, const Values& values) {
-    TEGULA_UNROLL
-    for (int i = 0; i < Channels::width; ++i) tile::store_shared(word(piece, i), values[i]);
-  }
-
-  TEGULA_DEVICE void take_row(const Share<Channels>& share, int row, float* weight_sums) const {
-    Piece<Channels> pieces[held];
-    share.for_held([&](Channels at, int i) { pieces[i].fetch(p, at, row); });
-
-    // Too few blocks fit to keep memory busy through each other's arithmetic, so the next row starts for L2 now.
-    if (const int next = row + sums.parts; next < p.rows) {
-      share.for_held([&](Channels at, int /*i*/) {
-        at.prefetch(p.x, next);
-        at.prefetch(p.out, next);
-        if (p.z) at.prefetch(p.z, next);
-      });
-    }
-
-    float squares = 0;
-    float products = 0;
+  TEGULA_DEVICE void take_row(const BackwardProblem& p, const Own& share, int row, int buffer,
+                              const Piece<Channels> (&pieces)[held], Values (&dweights)[held],
+                              float* weight_sums) const {
+    RowSums total{};
     const auto add = [&](Channels at, const Piece<Channels>& piece) {
-      products += Channels::total(piece.products(p, at));
-      squares += Channels::total(piece.squares(p));
+      total = total + RowSums{Channels::total(piece.squares(p)), Channels::total(piece.products(p, at))};
     };
     share.for_held([&](Channels at, int i) { add(at, pieces[i]); });
     share.fetch_rest(p, row, add);
 
-    const float scale = p.scale(teams.sum(squares, 0));
-    products = teams.sum(products, 1);
+    total = teams.sum(total, buffer);
+    const float scale = p.scale(total.squares);
     const auto write = [&](Channels at, const Piece<Channels>& piece) {
-      return piece.write_gradients(p, at, row, scale, products, weight_sums + sums.channels);
+      return piece.write_gradients(p, at, row, scale, total.products, weight_sums + sums.channels);
     };
-    share.for_held([&](Channels at, int i) { keep(i, write(at, pieces[i]) + kept(i)); });
+    share.for_held([&](Channels at, int i) { dweights[i] = dweights[i] + write(at, pieces[i]); });
     share.fetch_rest(p, row, [&](Channels at, const Piece<Channels>& piece) {
       at.store_floats(weight_sums, at.load_floats(weight_sums) + write(at, piece));
     });
@@ -207,32 +225,40 @@ bool is_wide(const BackwardProblem& p) {
 
 void run_forward(const Problem& p, const Resources& resources) {
   gpu::with_channels(p.x.dtype, is_wide(p), [&]<class Channels>() {
-    const Teams<Channels> teams(p);
-    tile::launch(Forward<Channels>{p, teams},
-                 {.blocks = teams.blocks(p.rows), .shared_bytes = scratch_bytes, .stream = resources.stream});
+    const Forward<Channels> kernel{p};
+    tile::launch(kernel, {.blocks = kernel.teams.blocks(p.rows),
+                          .shared_bytes = kernel.teams.template scratch_bytes<float>,
+                          .stream = resources.stream,
+                          .overlap_previous = true});
   });
 }
 
-int part_count(const BackwardProblem& p, const DeviceInfo& device) {
+template <class Body>
+auto with_backward(const BackwardProblem& p, const DeviceInfo& device, std::byte* workspace, Body body) {
   return gpu::with_channels(p.x.dtype, is_wide(p), [&]<class Channels>() {
-    const int threads = device.multiprocessors * Backward<Channels>::blocks_per_multiprocessor * block_threads;
-    return std::min(p.rows, std::max(1, threads / Teams<Channels>(p).size / p.groups));
+    const auto with_parts = [&](auto kernel) {
+      const int teams = device.multiprocessors * kernel.threads / kernel.teams.size;
+      kernel.sums = p.sums(std::min(p.rows, std::max(1, teams / p.groups)), workspace);
+      return body(kernel);
+    };
+    if constexpr (Channels::width == 8) {
+      if (p.gates_input && !p.bias) return with_parts(Backward<Channels, true>{p});
+    }
+    return with_parts(Backward<Channels, false>{p});
   });
 }
 
 size_t backward_workspace(const BackwardProblem& p, const DeviceInfo& device) {
-  return p.sums(part_count(p, device)).bytes();
+  return with_backward(p, device, nullptr, [](const auto& kernel) { return kernel.sums.bytes(); });
 }
 
 void run_backward(const BackwardProblem& p, const Resources& resources) {
-  const PartialSums sums = p.sums(part_count(p, resources.device), resources.workspace);
-  gpu::with_channels(p.x.dtype, is_wide(p), [&]<class Channels>() {
-    const Teams<Channels> teams(p);
-    tile::launch(Backward<Channels>{p, teams, sums}, {.blocks = teams.blocks(sums.parts),
-                                                      .shared_bytes = Backward<Channels>::shared_bytes,
-                                                      .stream = resources.stream});
+  with_backward(p, resources.device, resources.workspace, [&](const auto& kernel) {
+    tile::launch(kernel, {.blocks = kernel.teams.blocks(kernel.sums.parts),
+                          .shared_bytes = 2 * kernel.teams.template scratch_bytes<RowSums>,
+                          .stream = resources.stream});
+    kernel.sums.add_up_on_gpu(resources.stream);
   });
-  sums.add_up_on_gpu(resources.stream);
 }
 
 }  // namespace

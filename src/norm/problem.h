@@ -3,6 +3,8 @@
 
 #include <cmath>
 
+#include "tegula/math/exponential.h"
+
 #include "runtime/operation.h"
 #include "runtime/partial_sums.h"
 #include "runtime/view.h"
@@ -23,9 +25,15 @@ struct Problem {
   View<1> weight;
   View<1> bias;
 
+  [[nodiscard]] TEGULA_HOST_DEVICE bool has_gate() const { return gates_input || gates_output; }
+
+  [[nodiscard]] TEGULA_HOST_DEVICE float mean(float sum) const {
+    return quick_divide(sum, static_cast<float>(group_size));
+  }
+
   /// 1 / rms, from a group's sum of squares.
   [[nodiscard]] TEGULA_HOST_DEVICE float scale(float squares) const {
-    return 1.0F / sqrtf(squares / static_cast<float>(group_size) + eps);
+    return quick_divide(1.0F, sqrtf(mean(squares) + eps));
   }
 };
 
@@ -51,7 +59,7 @@ struct Piece {
 
   TEGULA_DEVICE void fetch(const Problem& p, Channels at, int row) {
     x = at.fetch(p.x, row);
-    if (p.z) z = at.fetch(p.z, row);
+    if (p.has_gate()) z = at.fetch(p.z, row);
   }
 
   TEGULA_DEVICE void fetch(const BackwardProblem& p, Channels at, int row) {
@@ -67,14 +75,14 @@ struct Piece {
   TEGULA_DEVICE void write(const Problem& p, Channels at, int row, float scale) const {
     Values out = Channels::widen(x) * scale * at.parameter(p.weight);
     if (p.bias && p.gates_output) out = out + at.parameter(p.bias);
-    if (p.z) out = out * gate();
+    if (p.has_gate()) out = out * gate();
     if (p.bias && !p.gates_output) out = out + at.parameter(p.bias);
     at.store(p.out, out, row);
   }
 
   /// The norm's input times the gradient of its normalized form. At most one of the two has the gate.
   [[nodiscard]] TEGULA_DEVICE Values products(const Problem& p, Channels at) const {
-    return gated(x, static_cast<bool>(p.z)) * Channels::widen(dout) * at.parameter(p.weight);
+    return gated(x, p.has_gate()) * Channels::widen(dout) * at.parameter(p.weight);
   }
 
   /// Writes dx and dz, adds to `bias_sums`, and gives this row's term of the weight's gradient.
@@ -83,7 +91,7 @@ struct Piece {
     const Values weight = at.parameter(p.weight);
     const Values normal = gated(x, p.gates_input) * scale;
     const Values daffine = gated(dout, p.gates_output);
-    const Values du = (daffine * weight - normal * (scale * products / static_cast<float>(p.group_size))) * scale;
+    const Values du = (daffine * weight - normal * (scale * p.mean(products))) * scale;
     Values dx = du;
     if (p.gates_input) {
       dx = du * gate();

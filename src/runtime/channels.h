@@ -65,6 +65,13 @@ struct Channels {
     if constexpr (is_wide) tile::prefetch_global(view.template at<T>(index...) + first);
   }
 
+  /// For a tensor of any float type, whose channels are `stride` elements apart.
+  template <int Rank>
+  TEGULA_DEVICE void prefetch_parameter(const View<Rank>& view, int stride = 1) const {
+    const int size = view.dtype == DType::f32 ? 4 : 2;
+    if (is_wide && view) tile::prefetch_global(view.template at<std::byte>() + first * stride * size);
+  }
+
   TEGULA_DEVICE static Values widen(const Raw& raw) {
     return Values::generate([&](int i) {
       if constexpr (Half<T>) {
@@ -75,19 +82,25 @@ struct Channels {
     });
   }
 
+  TEGULA_DEVICE static Raw narrow(const Values& values)
+    requires is_wide
+  {
+    Raw raw;
+    TEGULA_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (Half<T>) {
+        raw[i] = pack<T>(values[2 * i], values[2 * i + 1]);
+      } else {
+        raw[i] = std::bit_cast<uint32_t>(values[i]);
+      }
+    }
+    return raw;
+  }
+
   template <int Rank, class... Index>
   TEGULA_DEVICE void store(const View<Rank>& view, const Values& values, Index... index) const {
     if constexpr (is_wide) {
-      Raw raw;
-      TEGULA_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        if constexpr (Half<T>) {
-          raw[i] = pack<T>(values[2 * i], values[2 * i + 1]);
-        } else {
-          raw[i] = std::bit_cast<uint32_t>(values[i]);
-        }
-      }
-      tile::store_global(reinterpret_cast<Raw*>(view.template at<T>(index...) + first), raw);
+      tile::store_global(reinterpret_cast<Raw*>(view.template at<T>(index...) + first), narrow(values));
     } else {
       view.store(values[0], index..., first);
     }
