@@ -1,7 +1,7 @@
 // The general GPU backward pass: any sizes, types and strides, in 64 KB of shared memory.
 //
 // Two scans leave each chunk's first state, and the gradient of its last, in the workspace. After that every chunk is
-// independent. Blocks that need the same tiles run side by side, so that L2 serves all but the first of them.
+// independent.
 //
 // Factors of products are one bfloat16 term for bfloat16 inputs, and otherwise two: that is 16 bits, with float32's
 // range, which states need.
@@ -17,32 +17,30 @@ namespace tegula::ssd {
 namespace general_backward {
 namespace {
 
-// For each unit and chunk, one block for the heads' gradients, and one for each piece of the group's.
-template <int Count>
-struct ChunkGradients {
+// Three stages of one term, or one of two, fit 64 KB.
+constexpr int least_stages(int terms) { return terms == 1 ? 3 : 1; }
+
+// A block takes the segments of one chunk of a unit. Blocks that need the same tiles are neighbours, and meet in L2.
+template <int Count, class Gradients, int Blocks>
+struct EachChunk {
   static constexpr int threads = block_threads;
-  static constexpr int blocks_per_multiprocessor = Count == 1 ? 3 : 2;
-  static constexpr int stages = Count == 1 ? 3 : 1;
+  static constexpr int blocks_per_multiprocessor = Blocks;
   static constexpr int scratch_bytes = HeadGradients<Count>::scratch_bytes;
-  static constexpr int shared_bytes = scratch_bytes + stages * Ring<Count>::stage_bytes;
+  static constexpr int shared_bytes = scratch_bytes + least_stages(Count) * Ring<Count>::stage_bytes;
 
   Work w;
-  TokenGradient dx;
   int units;
+  int pieces;  ///< Blocks for each chunk of a unit.
 
-  [[nodiscard]] int64_t blocks() const { return int64_t{units} * w.chunks * (w.pieces + 1); }
+  [[nodiscard]] int64_t blocks() const { return int64_t{units} * w.chunks * pieces; }
 
   TEGULA_DEVICE void operator()() const {
-    const int role = tile::block_index() % (w.pieces + 1);
-    const int chunk_unit = tile::block_index() / (w.pieces + 1);
+    const int chunk_unit = tile::block_index() / pieces;
     const Unit unit = w.unit(w.first_unit + chunk_unit % units);
-    Ring<Count> ring(scratch_bytes, stages);
+    Ring<Count> ring(scratch_bytes, least_stages(Count));
     w.for_each_segment(unit.row, chunk_unit / units, [&](const Segment& segment) {
-      if (role == 0) {
-        HeadGradients<Count>(w, dx, unit, segment).run(ring);
-      } else {
-        GroupGradients<Count>(w, unit, segment, role - 1).run(ring);
-      }
+      const Place place{w, unit, segment};
+      Gradients(place, tile::block_index() % pieces).run(ring);
     });
   }
 };
@@ -51,7 +49,11 @@ struct ChunkGradients {
 class Pass {
  public:
   Pass(const BackwardProblem& p, const DeviceInfo& device, std::byte* workspace = nullptr)
-      : p_(p), device_(device), workspace_(workspace), terms_(p.x.dtype == DType::bf16 ? 1 : 2), w_{.p = p} {
+      : p_(p),
+        device_(device),
+        workspace_(workspace),
+        terms_(p.x.dtype == DType::bf16 ? 1 : 2),
+        w_{.p = p, .dx = gradient(p.dx, p.head_dim)} {
     cut_problem();
     cut_rounds();
     lay_out();
@@ -81,12 +83,11 @@ class Pass {
   // Larger units leave fewer sums, but their blocks drift apart in L2, and must still fill the device a few times.
   void cut_problem() {
     constexpr int most_slabs = 20;
-    constexpr int blocks_a_multiprocessor = 6;
+    constexpr int blocks_a_multiprocessor = 4;
     w_.chunks = std::max(1, ceil_div(p_.length, side));
     w_.slabs = ceil_div(p_.head_dim, side);
     w_.pieces = ceil_div(p_.state, side);
-    w_.piece_width = smaller(side, round_up(p_.state, 8));
-    const int64_t lone_blocks = int64_t{p_.batch} * p_.heads * w_.chunks * (w_.pieces + 1);
+    const int64_t lone_blocks = int64_t{p_.batch} * p_.heads * w_.chunks;
     const int64_t filling = lone_blocks / (int64_t{blocks_a_multiprocessor} * device_.multiprocessors);
     const auto wanted = static_cast<int>(std::clamp<int64_t>(filling, 1, std::max(1, most_slabs / w_.slabs)));
     const int group_heads = p_.heads / p_.groups;
@@ -99,17 +100,17 @@ class Pass {
   // round fill the device.
   void cut_rounds() {
     const auto filling = ceil_div<int64_t>(int64_t{2} * device_.multiprocessors, PassStates<1>::blocks(w_, 1));
-    const auto rounds = static_cast<int>(std::clamp<int64_t>(units_ / filling, 1, int64_t{2} * w_.pieces));
+    const auto rounds = static_cast<int>(std::clamp<int64_t>(units_ / filling, 1, 2 * w_.pieces));
     round_units_ = ceil_div(units_, rounds);
-    w_.direction_stride = int64_t{round_units_} * w_.unit_heads * w_.chunks * w_.pieces * p_.head_dim * w_.piece_width;
   }
 
   void lay_out() {
     const int64_t row_chunks = int64_t{p_.batch} * w_.chunks;
-    w_.states = take<bf16>(int64_t{2} * terms_ * w_.direction_stride);
+    w_.states = states();
+    w_.dstates = states();
     w_.segments = take<Segment>(row_chunks * side);
-    w_.token_lines = take<float>(row_chunks * p_.heads * TokenLine::count * side);
-    w_.sum_lines = take<float>(row_chunks * p_.heads * w_.slabs * (SumLine::after + w_.pieces) * side);
+    w_.token_lines = take<float>(row_chunks * p_.heads * TokenLine::floats);
+    w_.sum_lines = take<float>(row_chunks * p_.heads * w_.slabs * w_.slab_sums());
     w_.unit_sums = take<float>(int64_t{units_} * w_.chunks * w_.squares() * side * side);
     w_.x = planes(p_.x, p_.heads, p_.head_dim);
     w_.dy = planes(p_.out, p_.heads, p_.head_dim, static_cast<bool>(p_.z));
@@ -133,6 +134,16 @@ class Pass {
     std::byte* first = workspace_ == nullptr ? nullptr : workspace_ + used_;
     used_ += round_up<size_t>(count * sizeof(T), 256);
     return reinterpret_cast<T*>(first);
+  }
+
+  States states() {
+    States s{.channels = p_.head_dim, .width = smaller(side, round_up(p_.state, 8))};
+    s.piece_stride = s.channels * s.width;
+    s.head_stride = int64_t{w_.pieces} * s.piece_stride;
+    s.chunk_stride = w_.unit_heads * s.head_stride;
+    s.term_stride = s.chunk_stride * w_.chunks * round_units_;
+    s.data = take<bf16>(terms_ * s.term_stride);
+    return s;
   }
 
   // The tensor itself, if it will do.
@@ -183,8 +194,9 @@ class Pass {
       const int64_t scans = PassStates<Count>::blocks(w_, units);
       const PassStates<Count> states{w_, scan_stages<Count>(scans)};
       launch(states, scans, states.shared_bytes());
-      const ChunkGradients<Count> gradients{w_, gradient(p_.dx, p_.head_dim), units};
-      launch(gradients, gradients.blocks(), gradients.shared_bytes);
+      const auto go = [&](const auto& kernel) { launch(kernel, kernel.blocks(), kernel.shared_bytes); };
+      go(EachChunk<Count, HeadGradients<Count>, 2>{w_, units, 1});
+      go(EachChunk<Count, GroupGradients<Count>, 2>{w_, units, w_.pieces});
     }
     const FinishGroups<Count> finish{w_, gradient(p_.dB, p_.state), gradient(p_.dC, p_.state)};
     launch(finish, finish.blocks(w_), finish.shared_bytes);
@@ -197,7 +209,7 @@ class Pass {
                                                             PassStates<Count>::blocks_per_multiprocessor));
     const int stages =
         (device_.shared_bytes / sharing - PassStates<Count>::staging_bytes - 1024) / Ring<Count>::stage_bytes;
-    return std::clamp(stages, ChunkGradients<Count>::stages, Ring<Count>::most_stages);
+    return std::clamp(stages, least_stages(Count), Ring<Count>::most_stages);
   }
 
   const BackwardProblem& p_;

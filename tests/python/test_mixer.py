@@ -248,9 +248,3 @@ def test_a_bad_later_stage_is_refused_before_the_first_writes(backend):
     with pytest.raises(ValueError, match="kernel must be one of"):
         tegula.mamba2_mixer_step(conv, state, **case, kernel="fastest")
     assert same_bits(conv, before)
-
-
-@pytest.fixture(autouse=True)
-def _has_a_backward_kernel(backend):
-    if not backend.kernels("ssd_scan_backward"):
-        pytest.skip("this back end has no backward pass of the scan")

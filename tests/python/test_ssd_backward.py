@@ -298,9 +298,3 @@ def test_bad_gradients_are_refused_before_anything_is_written(backend, message):
     with pytest.raises(ValueError, match=f"^ssd_scan_backward: {re.escape(message)}"):
         call(case | changes, gradients | gradient_changes)
     assert all(gradient.isnan().all() for gradient in gradients.values())
-
-
-@pytest.fixture(autouse=True)
-def _has_a_backward_kernel(backend):
-    if not backend.kernels("ssd_scan_backward"):
-        pytest.skip("this back end has no backward pass of the scan")

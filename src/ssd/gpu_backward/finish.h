@@ -33,7 +33,7 @@ struct FinishGroups {
 
     w.for_each_segment(first.row, group_chunk % w.chunks, [&](const Segment& segment) {
       tile::sync_block();
-      Stage<Count>::start_load(values, other.window(first.row, segment, first.group, column), other.term_stride);
+      Stage<Count>::start_load(values, other.from(first.row, segment.begin, first.group, column).first(segment.count));
       tile::commit_copies();
       Terms<Count, side, side, warps> dscores;
       generate(dscores, total(first.index, 2 * w.pieces, segment));
@@ -44,7 +44,8 @@ struct FinishGroups {
       if (!is_B) dscores = mixer.template read<side, side, warps, true>(0, 0);
       multiply_add(sums, dscores, values.template read<side, side, 1, true>(0, 0));
       tile::sync_block();
-      target.write<Count>(sums, first.row, segment, first.group, column, mixer.base);
+      write_gradient<Count>(target, sums, target.view.offset(first.row, segment.begin, first.group, column), column,
+                            segment.count, mixer.base);
     });
   }
 
@@ -69,6 +70,7 @@ struct FinishGroups {
 /// Writes ddt, and each chunk's part of the gradients that have one value a head.
 struct FinishSteps {
   static constexpr int threads = HeadChunk::threads;
+  static constexpr int blocks_per_multiprocessor = 4;
 
   Work w;
   PartialSums rates;  ///< dA and ddt_bias.
@@ -97,36 +99,47 @@ struct FinishSteps {
   };
 
   struct Token {
-    float biased_dt = 0;
+    uint32_t dt_bits = 0;
     float dstep = 0;
     float skip = 0;
     float before = 0;
     float after = 0;
   };
 
-  [[nodiscard]] TEGULA_DEVICE Token read(const HeadChunk& own, const Segment& segment, int index) const {
-    Token token;
-    if (index >= segment.count) return token;
-    token.biased_dt = own.biased_dt(w.p, segment.begin + index);
+  // Lanes past the segment's end read its last token, so that no branch keeps loads from being in flight together.
+  TEGULA_DEVICE void read(Token (&tokens)[HeadChunk::turns], const HeadChunk& own, const Segment& segment) const {
+    const auto for_each_token = [&](auto visit) {
+      TEGULA_UNROLL
+      for (int turn = 0; turn < HeadChunk::turns; ++turn)
+        visit(tokens[turn], smaller(HeadChunk::token(turn), segment.count - 1));
+    };
+    for_each_token(
+        [&](Token& token, int i) { token.dt_bits = w.p.dt.load_bits(own.row, segment.begin + i, own.head); });
     TEGULA_NO_UNROLL
     for (int slab = 0; slab < w.slabs; ++slab) {
-      const float* lines = w.sums_of(own.row, own.head, slab, segment) + index;
-      token.dstep += lines[SumLine::step * side];
-      token.skip += lines[SumLine::skip * side];
-      token.before += lines[SumLine::before * side];
-      for (int piece = 0; piece < w.pieces; ++piece) token.after += lines[(SumLine::after + piece) * side];
+      const float* lines = w.sums_of(own.row, own.head, slab, segment);
+      for_each_token([&](Token& token, int i) {
+        token.dstep += lines[SumLine::step * side + i];
+        token.skip += lines[SumLine::skip * side + i];
+        token.before += lines[SumLine::before * side + i];
+        token.after += lines[SumLine::after * side + i];
+      });
+      TEGULA_NO_UNROLL
+      for (int piece = 1; piece < w.pieces; ++piece) {
+        for_each_token([&](Token& token, int i) { token.after += lines[(SumLine::after + piece) * side + i]; });
+      }
     }
-    return token;
   }
 
   TEGULA_DEVICE void take(const HeadChunk& own, const Segment& segment, Totals& totals) const {
-    const float a = w.p.A.load(own.head);
     Token tokens[HeadChunk::turns];
+    read(tokens, own, segment);
+    const float a = w.p.A.load(own.head);
+    const float bias = own.bias(w.p);
     double sum = 0;
     TEGULA_UNROLL
     for (int turn = 0; turn < HeadChunk::turns; ++turn) {
-      tokens[turn] = read(own, segment, HeadChunk::token(turn));
-      sum += tokens[turn].after;
+      if (HeadChunk::token(turn) < segment.count) sum += tokens[turn].after;
     }
     sum = tile::reduce_lanes(sum, tile::Sum{});
     TEGULA_UNROLL
@@ -139,10 +152,11 @@ struct FinishSteps {
 
       // Every term has this token's decay as a factor. Where that is zero, the sum is only rounding, which a large step
       // or A would magnify.
-      const float step = w.p.step_rule(token.biased_dt);
+      const float biased_dt = w.p.dt.widen(token.dt_bits) + bias;
+      const float step = w.p.step_rule(biased_dt);
       const float dlog =
           power_of_two(log2_decay(step, a)) < 0x1p-120F ? 0.0F : static_cast<float>(through_this - change);
-      const float ddt = (token.dstep + a * dlog) * w.p.step_slope(token.biased_dt);
+      const float ddt = (token.dstep + a * dlog) * w.p.step_slope(biased_dt);
       w.p.ddt.store(ddt, own.row, segment.begin + HeadChunk::token(turn), own.head);
       totals.dA += step * dlog;
       totals.dbias += ddt;

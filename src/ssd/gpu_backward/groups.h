@@ -12,8 +12,12 @@ namespace tegula::ssd::general_backward {
 template <int Count>
 class GroupGradients {
  public:
-  TEGULA_DEVICE GroupGradients(const Work& w, const Unit& unit, const Segment& segment, int piece)
-      : w_(w), unit_(unit), segment_(segment), piece_(piece), ahead_{unit.first_head - 1, w.slabs - 1, true} {}
+  TEGULA_DEVICE GroupGradients(const Place& at, int piece)
+      : w_(at.w),
+        at_(at),
+        piece_(piece),
+        states_(w_.states.from(w_.round_chunk(at.unit, at.segment.chunk()), 0, piece, 0)),
+        dstates_(at.dstates.from(0, 0, piece, 0)) {}
 
   TEGULA_DEVICE void run(Ring<Count>& ring) {
     const auto fetch = [&](const Stage<Count>& stage) { start_next(stage); };
@@ -22,11 +26,12 @@ class GroupGradients {
     Square dB{};
     Square dC{};
     TEGULA_NO_UNROLL
-    for (int head = unit_.first_head; head < unit_.end_head; ++head) {
+    for (int head = 0; head < at_.unit.heads; ++head) {
       TEGULA_NO_UNROLL
       for (int slab = 0; slab < w_.slabs; ++slab) {
         Stage<Count> stage = ring.next(fetch);
-        PoolPiece{segment_.initial_slot, head, slab, piece_}.fill(stage.right, w_.p, w_.p.initial.states);
+        PoolPiece{at_.segment.initial_slot, at_.unit.first_head + head, slab, piece_}.fill(stage.right, w_.p,
+                                                                                           w_.p.initial.states);
         const RowValues from_start = stage.rows_of(TokenLine::from_start);
         RowValues after{};
         add_weighted(dC, stage, from_start, [&](Row t, Column n, float product) { after[t] += product * C(t, n); });
@@ -34,19 +39,15 @@ class GroupGradients {
         const auto state = stage.right.template read<side, side, warps>(0, 0);
 
         stage = ring.next(fetch);
-        PoolPiece{segment_.final_slot, head, slab, piece_}.fill(stage.right, w_.p, w_.p.final.states);
-        const auto dstate = stage.right.template read<side, side, warps>(0, 0);
-        float through = 0;
-        Square::for_each([&](Row channel, Column n) { through += state(channel, n) * dstate(channel, n); });
-        through *= stage.line(TokenLine::from_start).load(segment_.count - 1);
-        through = tile::reduce_lanes(through, tile::Sum{});
-        if (tile::lane_index() == 0) scratch().store(tile::thread_index() / tile::warp_size, through);
+        PoolPiece{at_.segment.final_slot, at_.unit.first_head + head, slab, piece_}.fill(stage.right, w_.p,
+                                                                                         w_.p.final.states);
+        leave_through(state, stage);
         add_weighted(dB, stage, stage.rows_of(TokenLine::to_end), [](Row, Column, float) {});
-        write_sums(after, w_.sums_of(unit_.row, head, slab, segment_) + (SumLine::after + piece_) * side);
+        write_sums(after, at_.sums(head, slab) + (SumLine::after + piece_) * side);
       }
     }
-    store_sums(w_.square_of(unit_.index, piece_, segment_), segment_.count, dB);
-    store_sums(w_.square_of(unit_.index, w_.pieces + piece_, segment_), segment_.count, dC);
+    store_sums(w_.square_of(at_.unit.index, piece_, at_.segment), at_.segment.count, dB);
+    store_sums(w_.square_of(at_.unit.index, w_.pieces + piece_, at_.segment), at_.segment.count, dC);
   }
 
  private:
@@ -59,18 +60,23 @@ class GroupGradients {
 
   TEGULA_DEVICE void start_next(const Stage<Count>& stage) {
     auto& [head, slab, is_second] = ahead_;
-    if (head == unit_.end_head) return;
-    if (head < unit_.first_head) {
-      stage.start_load(stage.left, w_.C.window(unit_.row, segment_, unit_.group, piece_ * side), w_.C.term_stride);
+    if (head == at_.unit.heads) return;
+    const Segment& segment = at_.segment;
+    Source left;
+    Source right;
+    if (head < 0) {
+      left = w_.C.from(at_.unit.row, segment.begin, at_.unit.group, piece_ * side).first(segment.count);
+      right = states_.first(true);
+    } else if (is_second) {
+      left = at_.slab_of(at_.x, head, slab);
+      right = dstates_.from(0, head, 0, slab).first(segment.closes);
     } else {
-      const Window x = w_.x.window(unit_.row, segment_, head, slab * side);
-      const Window dy = w_.dy.window(unit_.row, segment_, head, slab * side);
-      const Direction direction = is_second ? Direction::backward : Direction::forward;
-      stage.start_load(stage.left, is_second ? x : dy, is_second ? w_.x.term_stride : w_.dy.term_stride);
-      stage.start_load(stage.right, w_.state_of(direction, unit_, head, segment_, slab, piece_),
-                       w_.state_term_stride());
-      stage.start_tokens(w_.tokens_of(unit_.row, head, segment_), segment_.count);
+      left = at_.slab_of(at_.dy, head, slab);
+      right = states_.from(0, head, 0, slab).first(segment.opens);
     }
+    stage.start_load(stage.left, left);
+    stage.start_load(stage.right, right);
+    stage.start_tokens(at_.tokens(larger(head, 0)), segment.count);
     is_second = !is_second;
     if (is_second || ++slab < w_.slabs) return;
     slab = 0;
@@ -87,6 +93,18 @@ class GroupGradients {
     });
   }
 
+  // Leaves this warp's part of decay * <S, E>: the diagonal of its rows of S E^T.
+  TEGULA_DEVICE void leave_through(const Terms<Count, side, side, warps>& state, const Stage<Count>& stage) const {
+    const int warp = tile::thread_index() / tile::warp_size;
+    Strip products{};
+    multiply_add(products, state, stage.template factor<strip, side>(warp * strip, 0));
+    float total = 0;
+    for_each(products,
+             [&](Row row, Column column, float value) { total += row == warp * strip + column ? value : 0.0F; });
+    total = tile::reduce_lanes(total, tile::Sum{}) * stage.line(TokenLine::from_start).load(at_.segment.count - 1);
+    if (tile::lane_index() == 0) scratch().store(warp, total);
+  }
+
   // The last token carries what belongs to all.
   TEGULA_DEVICE void write_sums(RowValues& after, float* line) const {
     reduce_copies(after, tile::Sum{});
@@ -94,18 +112,19 @@ class GroupGradients {
     const auto through = tile::load_shared<tile::Vector<float, warps>>(scratch().base);
     if (!holds_first_copy(after)) return;
     for_each(after, [&](Row t, float value) {
-      if (t == segment_.count - 1) value += (through[0] + through[1]) + (through[2] + through[3]);
-      if (t < segment_.count) line[t] = value;
+      if (t == at_.segment.count - 1) value += (through[0] + through[1]) + (through[2] + through[3]);
+      if (t < at_.segment.count) line[t] = value;
     });
   }
 
   TEGULA_DEVICE static tile::SharedArray<float> scratch() { return {tile::shared_memory()}; }
 
   const Work& w_;
-  Unit unit_;
-  Segment segment_;
+  const Place& at_;
   int piece_;
-  Step ahead_;
+  States states_;
+  States dstates_;
+  Step ahead_{-1, w_.slabs - 1, true};
 };
 
 }  // namespace tegula::ssd::general_backward

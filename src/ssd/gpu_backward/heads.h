@@ -19,13 +19,13 @@ class HeadGradients {
   /// Each warp's sums of columns.
   static constexpr int scratch_bytes = warps * side * sizeof(float);
 
-  TEGULA_DEVICE HeadGradients(const Work& w, const TokenGradient& dx, const Unit& unit, const Segment& segment)
-      : w_(w),
-        dx_(dx),
-        unit_(unit),
-        segment_(segment),
+  TEGULA_DEVICE HeadGradients(const Place& at, int /*piece*/)
+      : w_(at.w),
+        at_(at),
+        dx_offset_(w_.dx.view.offset(at.unit.row, at.segment.begin, at.unit.first_head)),
+        B_(w_.B.from(at.unit.row, at.segment.begin, at.unit.group, 0)),
         warp_(tile::warp_index()),
-        ahead_{unit.first_head - 1, w.slabs - 1, 0} {}
+        ahead_{-1, w_.slabs - 1, 0} {}
 
   TEGULA_DEVICE void run(Ring<Count>& ring) {
     const auto fetch = [&](const Stage<Count>& stage) { start_next(stage); };
@@ -34,23 +34,24 @@ class HeadGradients {
     for (int piece = 0; piece < w_.pieces; ++piece) add_scores(ring.next(fetch));
 
     TEGULA_NO_UNROLL
-    for (int head = unit_.first_head; head < unit_.end_head; ++head) {
-      const float skip = w_.p.D ? w_.p.D.load(head) : 0.0F;
+    for (int head = 0; head < at_.unit.heads; ++head) {
+      const float skip = w_.p.D ? w_.p.D.load(at_.unit.first_head + head) : 0.0F;
       TEGULA_NO_UNROLL
       for (int slab = 0; slab < w_.slabs; ++slab) {
         Square dx{};
         TEGULA_NO_UNROLL
         for (int piece = 0; piece < w_.pieces; ++piece) {
           const Stage<Count> stage = ring.next(fetch);
-          PoolPiece{segment_.final_slot, head, slab, piece}.fill(stage.right, w_.p, w_.p.final.states);
+          PoolPiece{at_.segment.final_slot, at_.unit.first_head + head, slab, piece}.fill(stage.right, w_.p,
+                                                                                          w_.p.final.states);
           multiply_tiles<false>(dx, stage);
         }
         finish_slab(dx, ring.next(fetch), head, slab, skip);
       }
     }
-    float* corner = w_.square_of(unit_.index, 2 * w_.pieces, segment_);
+    float* corner = w_.square_of(at_.unit.index, 2 * w_.pieces, at_.segment);
     TEGULA_UNROLL
-    for (int i = 0; i < warps; ++i) store_sums(corner + i * strip, segment_.count, dscores_[i]);
+    for (int i = 0; i < warps; ++i) store_sums(corner + i * strip, at_.segment.count, dscores_[i]);
   }
 
  private:
@@ -71,21 +72,22 @@ class HeadGradients {
 
   TEGULA_DEVICE void start_next(const Stage<Count>& stage) {
     auto& [head, slab, piece] = ahead_;
-    if (head == unit_.end_head) return;
-    const bool is_first = head < unit_.first_head;
+    if (head == at_.unit.heads) return;
+    const Segment& segment = at_.segment;
+    const bool is_first = head < 0;
+    Source left;
+    Source right;
     if (piece == w_.pieces) {
-      stage.start_load(stage.left, w_.x.window(unit_.row, segment_, head, slab * side), w_.x.term_stride);
-      stage.start_load(stage.right, w_.dy.window(unit_.row, segment_, head, slab * side), w_.dy.term_stride);
-      stage.start_tokens(w_.tokens_of(unit_.row, head, segment_), segment_.count);
+      left = at_.slab_of(at_.x, head, slab);
+      right = at_.slab_of(at_.dy, head, slab);
+      stage.start_tokens(at_.tokens(head), segment.count);
     } else {
-      stage.start_load(stage.left, w_.B.window(unit_.row, segment_, unit_.group, piece * side), w_.B.term_stride);
-      if (is_first) {
-        stage.start_load(stage.right, w_.C.window(unit_.row, segment_, unit_.group, piece * side), w_.C.term_stride);
-      } else {
-        stage.start_load(stage.right, w_.state_of(Direction::backward, unit_, head, segment_, slab, piece),
-                         w_.state_term_stride());
-      }
+      left = at_.slab_of(B_, 0, piece);
+      right = at_.dstates.from(0, head, piece, slab).first(segment.closes);
+      if (is_first) right = w_.C.from(at_.unit.row, segment.begin, at_.unit.group, piece * side).first(segment.count);
     }
+    stage.start_load(stage.left, left);
+    stage.start_load(stage.right, right);
     if (++piece < w_.pieces + (is_first ? 0 : 1)) return;
     piece = 0;
     if (++slab < w_.slabs) return;
@@ -96,7 +98,7 @@ class HeadGradients {
   TEGULA_DEVICE void add_scores(const Stage<Count>& stage) {
     const auto B = stage.left.template read<side, side, warps>(0, 0);
     TEGULA_UNROLL
-    for (int i = 0; i < warps; ++i) multiply_add(scores_[i], B, stage.right.template read<strip, side>(i * strip, 0));
+    for (int i = 0; i < warps; ++i) multiply_add(scores_[i], B, stage.template factor<strip, side>(i * strip, 0));
   }
 
   // One term's rounding hides what `low` holds.
@@ -110,8 +112,8 @@ class HeadGradients {
     const RowValues step = stage.rows_of(TokenLine::step);
     const RowValues high = stage.rows_of(TokenLine::high);
     const RowValues low = stage.rows_of(TokenLine::low);
-    const float last_high = stage.line(TokenLine::high).load(segment_.count - 1);
-    const float last_low = stage.line(TokenLine::low).load(segment_.count - 1);
+    const float last_high = stage.line(TokenLine::high).load(at_.segment.count - 1);
+    const float last_low = stage.line(TokenLine::low).load(at_.segment.count - 1);
     RowValues to_end;
     for_each(to_end, [&](Row s, float& value) { value = decay_between(high[s], low[s], last_high, last_low); });
     Sums sums;
@@ -124,23 +126,25 @@ class HeadGradients {
     for (int i = 0; i < warps; ++i) {
       if (i < warp_) continue;
       Strip products{};
-      multiply_add(products, x, stage.right.template read<strip, side>(i * strip, 0));
+      multiply_add(products, x, stage.template factor<strip, side>(i * strip, 0));
       const auto mixer = weigh(products, sums, decays(stage, i, high, low), step, i);
-      multiply_add(dx, mixer, stage.right.template read<side, strip, 1, true>(0, i * strip));
+      multiply_add(dx, mixer, stage.template factor<side, strip, true>(0, i * strip));
     }
 
     const auto dy = stage.right.template read<side, side, warps>(0, 0);
     if (w_.p.D_by_channel) {
       tile::PerColumn<side> skips;
-      for_each(skips,
-               [&](Column c, float& value) { value = w_.p.D.load(head, smaller(slab * side + c, w_.p.head_dim - 1)); });
+      for_each(skips, [&](Column c, float& value) {
+        value = w_.p.D.load(at_.unit.first_head + head, smaller(slab * side + c, w_.p.head_dim - 1));
+      });
       for_each(dx, [&](Row s, Column c, float& value) { value = value * step[s] + skips[c] * dy(s, c); });
     } else {
       for_each(dx, [&](Row s, Column c, float& value) { value = value * step[s] + skip * dy(s, c); });
     }
     // Only this warp read its rows of x.
-    dx_.template write<Count>(dx, unit_.row, segment_, head, slab * side, stage.left.base);
-    write_sums(sums, step, w_.sums_of(unit_.row, head, slab, segment_));
+    write_gradient<Count>(w_.dx, dx, dx_offset_ + w_.dx.view.offset(0, 0, head, slab * side), slab * side,
+                          at_.segment.count, stage.left.base);
+    write_sums(sums, step, at_.sums(head, slab));
   }
 
   // L, for the tokens t of strip `i`.
@@ -150,7 +154,8 @@ class HeadGradients {
     tile::PerColumn<strip> later_low;
     load(later_high, stage.line(TokenLine::high).from(i * strip));
     load(later_low, stage.line(TokenLine::low).from(i * strip));
-    for_each(later_high, [&](Column t, float& value) { value = i * strip + t < segment_.count ? value : -INFINITY; });
+    for_each(later_high,
+             [&](Column t, float& value) { value = i * strip + t < at_.segment.count ? value : -INFINITY; });
     Strip result;
     for_each(result, [&](Row s, Column t, float& value) {
       value = decay_between(high[s], low[s], later_high[t], later_low[t]);
@@ -202,7 +207,7 @@ class HeadGradients {
       for (int warp = 0; warp < warps; ++warp) {
         if (warp <= warp_) ends += scratch(warp).load(s);
       }
-      if (s >= segment_.count) return;
+      if (s >= at_.segment.count) return;
       lines[SumLine::step * side + s] = sums.own[s] + later;
       lines[SumLine::skip * side + s] = sums.skip[s];
       lines[SumLine::before * side + s] = later * step[s] - ends;
@@ -214,9 +219,9 @@ class HeadGradients {
   }
 
   const Work& w_;
-  const TokenGradient& dx_;
-  Unit unit_;
-  Segment segment_;
+  const Place& at_;
+  int64_t dx_offset_;
+  Planes B_;
   int warp_;
   Step ahead_;
   Strip scores_[warps] = {};

@@ -105,9 +105,7 @@ struct HeadChunk {
   /// This lane's token of a segment.
   TEGULA_DEVICE static int token(int turn) { return turn * tile::warp_size + tile::lane_index(); }
 
-  [[nodiscard]] TEGULA_DEVICE float biased_dt(const Problem& p, int token) const {
-    return p.dt.load(row, token, head) + (p.dt_bias ? p.dt_bias.load(head) : 0.0F);
-  }
+  [[nodiscard]] TEGULA_DEVICE float bias(const Problem& p) const { return p.dt_bias ? p.dt_bias.load(head) : 0.0F; }
 };
 
 /// Lists the segments, and writes the token lines.
@@ -151,17 +149,20 @@ struct ReadSteps {
   }
 
   TEGULA_DEVICE void write_lines(const HeadChunk& own, const Segment& segment) const {
-    const float a = w.p.A.load(own.head);
-    float steps[HeadChunk::turns];
-    double sums[HeadChunk::turns];
+    uint32_t bits[HeadChunk::turns];
     TEGULA_UNROLL
     for (int turn = 0; turn < HeadChunk::turns; ++turn) {
-      steps[turn] =
-          w.p.step_rule(own.biased_dt(w.p, segment.begin + smaller(HeadChunk::token(turn), segment.count - 1)));
+      bits[turn] =
+          w.p.dt.load_bits(own.row, segment.begin + smaller(HeadChunk::token(turn), segment.count - 1), own.head);
     }
+    const float a = w.p.A.load(own.head);
+    const float bias = own.bias(w.p);
+    float steps[HeadChunk::turns];
+    double sums[HeadChunk::turns];
     double total = 0;
     TEGULA_UNROLL
     for (int turn = 0; turn < HeadChunk::turns; ++turn) {
+      steps[turn] = w.p.step_rule(w.p.dt.widen(bits[turn]) + bias);
       const float exponent = HeadChunk::token(turn) < segment.count ? log2_decay(steps[turn], a) : 0.0F;
       sums[turn] = total + tile::prefix_sum<double>(exponent);
       total = tile::shuffle(sums[turn], tile::warp_size - 1);

@@ -34,80 +34,89 @@ struct PassStates {
     const int head_in_unit = take(w.unit_heads);
     const bool is_forward = take(2) == 0;
     const Unit unit = w.unit(w.first_unit + rest);
-    const int head = unit.first_head + head_in_unit;
-    if (head >= unit.end_head) return;
+    if (head_in_unit >= unit.heads || w.p.length == 0) return;
     if (is_forward) {
-      Walk<Direction::forward>{w, unit, head, slab, piece}.run(stages);
+      Walk<true>{w, unit, unit.first_head + head_in_unit, slab, piece}.run(stages);
     } else {
-      Walk<Direction::backward>{w, unit, head, slab, piece}.run(stages);
+      Walk<false>{w, unit, unit.first_head + head_in_unit, slab, piece}.run(stages);
     }
   }
 
  private:
-  template <Direction Way>
+  template <bool Forward>
   struct Walk {
-    static constexpr bool is_forward = Way == Direction::forward;
-
     const Work& w;
     Unit unit;
     int head;
     int slab;
     int piece;
+    Planes left = (Forward ? w.x : w.dy).from(unit.row, 0, head, slab* side);
+    Planes right = (Forward ? w.B : w.C).from(unit.row, 0, unit.group, piece* side);
+    States states = (Forward ? w.states : w.dstates).from(w.round_chunk(unit, 0), head - unit.first_head, piece, slab);
+    const float* token_lines = w.tokens_of(unit.row, head, {});
 
     TEGULA_DEVICE void run(int stages) const {
-      Segment segment = around(is_forward ? 0 : w.p.length - 1);
-      Segment ahead = segment;
+      // A segment is loaded a step before it is looked at, and then travels with its stage.
+      int token = Forward ? 0 : w.p.length - 1;
+      Bits loaded = segment_bits(token);
       const auto fetch = [&](const Stage<Count>& stage) {
-        if (ahead.count == 0) return;
-        const Planes& left = is_forward ? w.x : w.dy;
-        const Planes& right = is_forward ? w.B : w.C;
-        stage.start_load(stage.left, left.window(unit.row, ahead, head, slab * side), left.term_stride);
-        stage.start_load(stage.right, right.window(unit.row, ahead, unit.group, piece * side), right.term_stride);
-        stage.start_tokens(w.tokens_of(unit.row, head, ahead), ahead.count);
-        ahead = after(ahead);
+        if (token < 0 || token >= w.p.length) return;
+        const auto ahead = std::bit_cast<Segment>(loaded);
+        if (tile::thread_index() == 0) tile::store_shared(stage.note(), loaded);
+        token = Forward ? ahead.end() : ahead.begin - 1;
+        stage.start_load(stage.left, left.from(0, ahead.begin, 0, 0).first(ahead.count));
+        stage.start_load(stage.right, right.from(0, ahead.begin, 0, 0).first(ahead.count));
+        stage.start_tokens(token_lines + int64_t{ahead.chunk()} * w.p.heads * TokenLine::floats + ahead.offset(),
+                           ahead.count);
+        loaded = segment_bits(token);
       };
       Ring<Count> ring(staging_bytes, stages);
       ring.start(fetch);
 
       Square state{};
       TEGULA_NO_UNROLL
-      while (segment.count > 0) {
-        const Segment following = after(segment);
-        if (is_forward ? segment.opens : segment.closes) {
-          const PoolPiece source{is_forward ? segment.initial_slot : segment.final_slot, head, slab, piece};
-          state = source.read(w.p, is_forward ? w.p.initial.states : w.p.final.states);
+      for (int done = 0; done < w.p.length;) {
+        const Stage<Count> stage = ring.next(fetch);
+        const auto segment = std::bit_cast<Segment>(tile::load_shared<Bits>(stage.note()));
+        if (Forward ? segment.opens : segment.closes) {
+          state = read_pool(Forward ? segment.initial_slot : segment.final_slot);
         } else {
           leave(state, segment);
         }
-        advance(state, ring.next(fetch), segment.count);
-        if (!is_forward && segment.initial_slot != no_slot && w.p.dinitial) {
-          PoolPiece{segment.initial_slot, head, slab, piece}.for_each_inside(
-              w.p, state, 0, [&](float value, int channel, int n) {
-                w.p.dinitial.store(value, segment.initial_slot, head, channel, n);
-              });
-        }
-        segment = following;
+        advance(state, stage, segment.count);
+        if (!Forward && segment.initial_slot != no_slot && w.p.dinitial) write_dinitial(state, segment.initial_slot);
+        done += segment.count;
       }
     }
 
-    // Outside the row, a segment has no tokens.
-    [[nodiscard]] TEGULA_DEVICE Segment around(int token) const {
-      Segment segment{};
-      if (token >= 0 && token < w.p.length) segment = tile::load_global(w.segment_at(unit.row, token));
-      return segment;
+    using Bits = tile::Vector<uint32_t, 4>;
+
+    [[nodiscard]] TEGULA_DEVICE Bits segment_bits(int token) const {
+      return tile::load_global(reinterpret_cast<const Bits*>(w.segment_at(unit.row, within(token, 0, w.p.length - 1))));
     }
 
-    [[nodiscard]] TEGULA_DEVICE Segment after(const Segment& segment) const {
-      return around(is_forward ? segment.end() : segment.begin - 1);
+    TEGULA_DEVICE void write_dinitial(Square& dstate, int slot) const {
+      PoolPiece{slot, head, slab, piece}.for_each_inside(
+          w.p, dstate, [&](float value, int channel, int n) { w.p.dinitial.store(value, slot, head, channel, n); });
     }
 
     TEGULA_DEVICE void leave(const Square& state, const Segment& segment) const {
       Terms<Count, side, side, warps> terms;
       generate(terms, state);
-      tile::Window<bf16> target = w.state_of(Way, unit, head, segment, slab, piece);
+      Source target = states.from(segment.chunk(), 0, 0, 0).first();
       TEGULA_UNROLL
-      for (int i = 0; i < Count; ++i, target.corner += w.state_term_stride())
-        store_rows(target, terms.terms[i], tile::shared_memory());
+      for (int i = 0; i < Count; ++i, target.window.corner += target.term_stride) {
+        store_rows(target.window, terms.terms[i], tile::shared_memory());
+      }
+    }
+
+    [[nodiscard]] TEGULA_DEVICE Square read_pool(int slot) const {
+      const View<4>& pool = Forward ? w.p.initial.states : w.p.final.states;
+      Square state{};
+      if (slot == no_slot) return state;
+      PoolPiece{slot, head, slab, piece}.for_each_inside(
+          w.p, state, [&](float& value, int channel, int n) { value = pool.load(slot, head, channel, n); });
+      return state;
     }
 
     TEGULA_DEVICE static void advance(Square& state, const Stage<Count>& stage, int count) {
@@ -115,11 +124,11 @@ struct PassStates {
       TEGULA_UNROLL
       for (int k = 0; k < side; k += strip) {
         tile::PerColumn<strip> weights;
-        load(weights, stage.line(is_forward ? TokenLine::to_end : TokenLine::from_start).from(k));
+        load(weights, stage.line(Forward ? TokenLine::to_end : TokenLine::from_start).from(k));
         const auto inputs = stage.left.template read<side, strip, warps, true>(0, k);
         Terms<Count, side, strip, warps> weighted;
         generate(weighted, [&](Row channel, Column token) { return inputs(channel, token) * weights[token]; });
-        multiply_add(added, weighted, stage.right.template read<side, strip, 1, true>(0, k));
+        multiply_add(added, weighted, stage.template factor<side, strip, true>(0, k));
       }
       const float exponent = stage.line(TokenLine::high).load(count - 1);
       const Decay<float> decay = Count == 1 ? Decay<float>{0, power_of_two(exponent)} : decay_of(exponent);

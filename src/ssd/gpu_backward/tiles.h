@@ -16,23 +16,40 @@ struct Stage {
 
   [[nodiscard]] TEGULA_DEVICE tile::SharedArray<float> line(int index) const { return tokens.from(index * side); }
 
+  /// Room for a `Segment`.
+  [[nodiscard]] TEGULA_DEVICE tile::Shared note() const { return tokens.at(TokenLine::floats); }
+
   [[nodiscard]] TEGULA_DEVICE RowValues rows_of(int index) const {
     RowValues values;
     load(values, line(index));
     return values;
   }
 
-  template <class T>
-  TEGULA_DEVICE static void start_load(Tile target, tile::Window<T> source, int64_t term_stride) {
+  /// A part of `right`, or of its transpose, as a product's right factor.
+  template <int Rows, int Columns, bool Transposed = false>
+  [[nodiscard]] TEGULA_DEVICE auto factor(int row, int column) const {
+    Terms<Count, Rows, Columns> part;
     TEGULA_UNROLL
-    for (int i = 0; i < Count; ++i, source.corner += term_stride) {
-      tile::load_async<block_threads>(target.term(i), source, tile::thread_index());
+    for (int i = 0; i < Count; ++i) {
+      if constexpr (Transposed) {
+        load_right(part.terms[i], transposed(right.term(i)), row, column);
+      } else {
+        load_right(part.terms[i], right.term(i), row, column);
+      }
+    }
+    return part;
+  }
+
+  TEGULA_DEVICE static void start_load(Tile target, Source source) {
+    TEGULA_UNROLL
+    for (int i = 0; i < Count; ++i, source.window.corner += source.term_stride) {
+      tile::load_async<block_threads>(target.term(i), source.window, tile::thread_index());
     }
   }
 
   /// Tokens past `count` get zeros. Only a whole chunk's lines are aligned.
   TEGULA_DEVICE void start_tokens(const float* source, int count) const {
-    constexpr int floats = TokenLine::count * side;
+    constexpr int floats = TokenLine::floats;
     if (count == side) {
       const tile::SharedTile<float, floats / 4, 4> flat{tokens.base};
       tile::load_async<block_threads>(flat, tile::Window<const float>{source, 4, floats / 4, 4}, tile::thread_index());
@@ -53,7 +70,7 @@ class Ring {
  public:
   static constexpr int most_stages = 6;
   static constexpr int tile_bytes = Stage<Count>::Tile::bytes;
-  static constexpr int line_bytes = TokenLine::count * side * sizeof(float);
+  static constexpr int line_bytes = TokenLine::floats * sizeof(float) + sizeof(Segment);
   static constexpr int stage_bytes = 2 * tile_bytes + line_bytes;
 
   /// Takes shared memory from `first_byte` on, which is a multiple of 1024.
@@ -110,7 +127,7 @@ TEGULA_DEVICE void multiply_tiles(Square& sums, const Stage<Count>& stage) {
   TEGULA_UNROLL
   for (int k = 0; k < side; k += strip) {
     multiply_add(sums, stage.left.template read<side, strip, warps>(0, k),
-                 stage.right.template read<side, strip, 1, Transposed>(0, k));
+                 stage.template factor<side, strip, Transposed>(0, k));
   }
 }
 
@@ -121,35 +138,39 @@ struct PoolPiece {
   int slab;
   int piece;
 
-  template <int Columns, class Visit>
-  TEGULA_DEVICE void for_each_inside(const Problem& p, tile::Accumulator<side, Columns, warps>& values, int first,
-                                     Visit visit) const {
+  template <class Visit>
+  TEGULA_DEVICE void for_each_inside(const Problem& p, Square& values, Visit visit) const {
     for_each(values, [&](Row row, Column column, float& value) {
       const int channel = slab * side + row;
-      const int n = piece * side + first + column;
+      const int n = piece * side + column;
       if (channel < p.head_dim && n < p.state) visit(value, channel, n);
     });
   }
 
-  template <int Columns = side>
-  [[nodiscard]] TEGULA_DEVICE auto read(const Problem& p, const View<4>& states, int first = 0) const {
-    tile::Accumulator<side, Columns, warps> values{};
-    if (slot != no_slot)
-      for_each_inside(p, values, first,
-                      [&](float& value, int channel, int n) { value = states.load(slot, head, channel, n); });
-    return values;
-  }
-
-  /// If there is a slot, the whole block puts its state into a tile that has just arrived.
+  /// If there is a slot, the whole block puts its state into a tile of zeros that has just arrived.
   template <int Count>
   TEGULA_DEVICE void fill(SharedTerms<Count, side> target, const Problem& p, const View<4>& states) const {
     if (slot == no_slot) return;
+    constexpr int depth = 4;
+    constexpr int down = block_threads / side;
+    const int column = static_cast<unsigned>(tile::thread_index()) % side;
+    const int rows = piece * side + column < p.state ? smaller(int{side}, p.head_dim - slab * side) : 0;
     TEGULA_NO_UNROLL
-    for (int first = 0; first < side; first += strip) {
-      Terms<Count, side, strip, warps> terms;
-      generate(terms, read<strip>(p, states, first));
+    for (int row = tile::thread_index() / side; row < rows; row += depth * down) {
+      uint32_t bits[depth];
       TEGULA_UNROLL
-      for (int i = 0; i < Count; ++i) store(target.term(i), terms.terms[i], 0, first);
+      for (int i = 0; i < depth; ++i) {
+        bits[i] = states.load_bits(slot, head, slab * side + smaller(row + i * down, rows - 1), piece * side + column);
+      }
+      TEGULA_UNROLL
+      for (int i = 0; i < depth; ++i) {
+        float rest = row + i * down < rows ? states.widen(bits[i]) : 0.0F;
+        TEGULA_UNROLL
+        for (int term = 0; term < Count; ++term) {
+          tile::store_shared(target.term(term).at(row + i * down, column), from_float<bf16>(rest));
+          rest -= to_float(from_float<bf16>(rest));
+        }
+      }
     }
     tile::sync_block();
   }
@@ -167,36 +188,63 @@ TEGULA_DEVICE void store_rows(tile::Window<T> target, const tile::Operand<T, sid
   tile::store<tile::warp_size>(target.moved(top, 0), rows.template part<strip, side>(top, 0), tile::lane_index());
 }
 
-/// A gradient of [row, token, head or group, column].
-struct TokenGradient {
-  View<4> view;
-  int columns;
-  bool is_wide;  ///< It has a 16-bit type, and rows that are aligned to 16 bytes.
+template <class Tile>
+TEGULA_DEVICE void write_elements(const TokenGradient& gradient, Tile rows, int64_t offset, int first, int tokens) {
+  const auto& [view, columns, is_wide] = gradient;
+  using T = Tile::Element;
+  const int top = tile::thread_index() / tile::warp_size * strip;
+  tile::sync_warp();
+  TEGULA_NO_UNROLL
+  for (int column = tile::lane_index(); column < smaller(int{side}, columns - first); column += tile::warp_size) {
+    T* target = view.at<T>() + offset + top * view.strides[1] + column * view.strides[3];
+    for (int row = top; row < smaller(top + strip, tokens); ++row, target += view.strides[1]) {
+      *target = tile::load_shared<T>(rows.at(row, column));
+    }
+  }
+}
 
-  /// One term goes with bfloat16, and two with the other types.
-  template <int Count>
-  TEGULA_DEVICE void write(Square& values, int row, const Segment& segment, int third, int first,
-                           tile::Shared staging) const {
-    if (is_wide) {
-      using T = std::conditional_t<Count == 1, bf16, f16>;
-      tile::Operand<T, side, side, warps> rounded;
-      convert(rounded, values);
-      store_rows<T>({view.at<T>(row, segment.begin, third) + first, view.strides[1], segment.count, columns - first},
-                    rounded, staging);
-      return;
-    }
-    const int64_t corner = view.offset(row, segment.begin, third, first);
-    const auto write_as = [&]<class T>() {
-      for_each(values, [&](Row token, Column column, float value) {
-        T* target = view.at<T>() + corner + token * view.strides[1] + column * view.strides[3];
-        if (token < segment.count && first + column < columns) *target = from_float<T>(value);
-      });
-    };
-    if constexpr (Count == 1) {
-      write_as.template operator()<bf16>();
-    } else {
-      view.dtype == DType::f16 ? write_as.template operator()<f16>() : write_as.template operator()<float>();
-    }
+/// Writes a tile whose corner is at `offset`, in column `first`. One term goes with bfloat16, and two with the
+/// others.
+template <int Count>
+TEGULA_DEVICE void write_gradient(const TokenGradient& gradient, const Square& values, int64_t offset, int first,
+                                  int tokens, tile::Shared staging) {
+  const auto& [view, columns, is_wide] = gradient;
+  using T = std::conditional_t<Count == 1, bf16, f16>;
+  tile::Operand<T, side, side, warps> rounded;
+  convert(rounded, values);
+  if (is_wide) {
+    store_rows<T>({view.at<T>() + offset, view.strides[1], tokens, columns - first}, rounded, staging);
+  } else if (Count == 1 || view.dtype == DType::f16) {
+    const tile::SharedTile<T, side, side> rows{staging};
+    tile::sync_warp();
+    store(rows, rounded);
+    write_elements(gradient, rows, offset, first, tokens);
+  } else {
+    // Float32 takes the room of both terms, so rows no longer belong to one warp.
+    const tile::SharedTile<float, side, side> rows{staging};
+    tile::sync_block();
+    store(rows, values);
+    write_elements(gradient, rows, offset, first, tokens);
+  }
+}
+
+/// Where the tiles of a unit's segment are. Heads count from the unit's first.
+struct Place {
+  const Work& w;
+  Unit unit;
+  Segment segment;
+  Planes x = w.x.from(unit.row, segment.begin, unit.first_head, 0);
+  Planes dy = w.dy.from(unit.row, segment.begin, unit.first_head, 0);
+  States dstates = w.dstates.from(w.round_chunk(unit, segment.chunk()), 0, 0, 0);
+  const float* token_lines = w.tokens_of(unit.row, unit.first_head, segment);
+  float* sum_lines = w.sums_of(unit.row, unit.first_head, 0, segment);
+
+  [[nodiscard]] TEGULA_DEVICE Source slab_of(const Planes& planes, int head, int slab) const {
+    return planes.from(0, 0, head, slab * side).first(segment.count);
+  }
+  [[nodiscard]] TEGULA_DEVICE const float* tokens(int head) const { return token_lines + head * TokenLine::floats; }
+  [[nodiscard]] TEGULA_DEVICE float* sums(int head, int slab) const {
+    return sum_lines + (head * w.slabs + slab) * w.slab_sums();
   }
 };
 

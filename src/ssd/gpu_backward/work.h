@@ -19,7 +19,6 @@ constexpr int block_threads = warps * tile::warp_size;
 using Square = tile::Accumulator<side, side, warps>;
 using Strip = tile::Accumulator<side, strip, warps>;
 using RowValues = tile::PerRow<side, warps>;
-using Window = tile::Window<const bf16>;
 
 /// The tokens of one sequence in one chunk. Tiles hold them from row 0 on, and zeros after them, so no product meets
 /// another sequence's values.
@@ -36,6 +35,12 @@ struct alignas(16) Segment {
   [[nodiscard]] TEGULA_DEVICE int offset() const { return static_cast<unsigned>(begin) % side; }
 };
 
+/// The first term of a tile, and the distance to the next.
+struct Source {
+  tile::Window<bf16> window;
+  int64_t term_stride;
+};
+
 /// A tensor of [row, token, head or group, column] as a sum of bfloat16 terms, with rows that are aligned to 16 bytes.
 struct Planes {
   bf16* data;
@@ -43,10 +48,48 @@ struct Planes {
   int64_t term_stride;
   int columns;
 
-  [[nodiscard]] TEGULA_DEVICE Window window(int row, const Segment& segment, int third, int column) const {
-    return {data + row * strides[0] + segment.begin * strides[1] + third * strides[2] + column, strides[1],
-            segment.count, columns - column};
+  /// Kernels move a corner once for all that their loops keep fixed: addresses would otherwise cost more than products.
+  [[nodiscard]] TEGULA_DEVICE Planes from(int row, int token, int third, int column) const {
+    Planes rest = *this;
+    rest.data += row * strides[0] + token * strides[1] + third * strides[2] + column;
+    rest.columns -= column;
+    return rest;
   }
+
+  [[nodiscard]] TEGULA_DEVICE Source first(int tokens) const {
+    return {{data, strides[1], tokens, columns}, term_stride};
+  }
+};
+
+/// States of [unit of a round, chunk, head of the unit, piece, channel, column], as terms.
+struct States {
+  bf16* data;
+  int64_t chunk_stride;
+  int64_t head_stride;
+  int piece_stride;
+  int64_t term_stride;
+  int channels;
+  int width;
+
+  /// `chunk` counts on from one unit to the next.
+  [[nodiscard]] TEGULA_DEVICE States from(int64_t chunk, int head, int piece, int slab) const {
+    States rest = *this;
+    rest.data += chunk * chunk_stride + head * head_stride + int64_t{piece} * piece_stride + slab * side * width;
+    rest.channels -= slab * side;
+    return rest;
+  }
+
+  /// Where a sequence starts or ends, there is no state to read.
+  [[nodiscard]] TEGULA_DEVICE Source first(bool is_edge = false) const {
+    return {{data, width, is_edge ? 0 : channels, width}, term_stride};
+  }
+};
+
+/// A gradient of [row, token, head or group, column].
+struct TokenGradient {
+  View<4> view;
+  int columns;
+  bool is_wide;  ///< It has a 16-bit type, and rows that are aligned to 16 bytes.
 };
 
 /// What is known of each token of a head, in lines of a chunk. log2 of the decay from the segment's start through the
@@ -58,6 +101,7 @@ struct TokenLine {
   static constexpr int from_start = 3;  ///< That decay.
   static constexpr int to_end = 4;      ///< The step, times the decay of the segment's later tokens.
   static constexpr int count = 5;
+  static constexpr int floats = count * side;
 };
 
 /// A slab's share of each token's gradients, in lines of a chunk.
@@ -74,14 +118,12 @@ struct Unit {
   int row;
   int group;
   int first_head;
-  int end_head;
+  int heads;
 };
-
-/// The two scans over a row's segments.
-enum class Direction : uint8_t { forward, backward };
 
 struct Work {
   BackwardProblem p;
+  TokenGradient dx;
   Planes x;
   Planes dy;  ///< The output's gradient, times the gate.
   Planes B;
@@ -90,27 +132,24 @@ struct Work {
   int chunks;  ///< In a row; at least 1.
   int slabs;   ///< In a head.
   int pieces;
-  int piece_width;  ///< In the workspace.
   int unit_heads;
   int group_units;
 
   Segment* segments;   ///< [row, token in chunk, chunk]. A segment is there at its first token and at its last.
-  float* token_lines;  ///< [row, head, chunk, line, token]
-  float* sum_lines;    ///< [row, head, chunk, slab, line, token]
+  float* token_lines;  ///< [row, chunk, head, line, token]
+  float* sum_lines;    ///< [row, chunk, head, slab, line, token]
   float* unit_sums;    ///< [unit, chunk, square, token, 64]: dB's pieces, dC's, and the gradient of B C^T.
 
-  /// [term, direction, unit of this round, head, chunk, piece, channel, column]: forward, the state at a chunk's start;
-  /// backward, the gradient of that at its end.
-  bf16* states;
-  int64_t direction_stride;
-  int first_unit;
+  States states;   ///< At each chunk's start.
+  States dstates;  ///< The gradient of the state at its end.
+  int first_unit;  ///< Of this round.
 
   [[nodiscard]] TEGULA_DEVICE Unit unit(int index) const {
     const int group_heads = p.heads / p.groups;
     const int row_group = index / group_units;
     const int group = row_group % p.groups;
     const int first = group * group_heads + index % group_units * unit_heads;
-    return {index, row_group / p.groups, group, first, smaller(first + unit_heads, (group + 1) * group_heads)};
+    return {index, row_group / p.groups, group, first, smaller(unit_heads, (group + 1) * group_heads - first)};
   }
 
   [[nodiscard]] TEGULA_DEVICE Segment* segment_at(int row, unsigned token) const {
@@ -130,13 +169,13 @@ struct Work {
 
   /// These two point at the segment's first token in line 0.
   [[nodiscard]] TEGULA_DEVICE float* tokens_of(int row, int head, const Segment& segment) const {
-    return token_lines + head_chunk(row, head, segment) * (TokenLine::count * side) + segment.offset();
+    return token_lines + head_chunk(row, head, segment) * TokenLine::floats + segment.offset();
   }
   [[nodiscard]] TEGULA_DEVICE float* sums_of(int row, int head, int slab, const Segment& segment) const {
-    return sum_lines + (head_chunk(row, head, segment) * slabs + slab) * ((SumLine::after + pieces) * side) +
-           segment.offset();
+    return sum_lines + (head_chunk(row, head, segment) * slabs + slab) * slab_sums() + segment.offset();
   }
 
+  [[nodiscard]] TEGULA_HOST_DEVICE int slab_sums() const { return (SumLine::after + pieces) * side; }
   [[nodiscard]] TEGULA_HOST_DEVICE int squares() const { return 2 * pieces + 1; }
 
   [[nodiscard]] TEGULA_DEVICE float* square_of(int unit, int square, const Segment& segment) const {
@@ -144,22 +183,14 @@ struct Work {
            segment.offset() * side;
   }
 
-  [[nodiscard]] TEGULA_DEVICE int64_t state_term_stride() const { return 2 * direction_stride; }
-
-  /// [channel, column]. It is empty where the sequence starts or ends.
-  [[nodiscard]] TEGULA_DEVICE tile::Window<bf16> state_of(Direction direction, const Unit& unit, int head,
-                                                          const Segment& segment, int slab, int piece) const {
-    const bool is_forward = direction == Direction::forward;
-    const int own_head = (unit.index - first_unit) * unit_heads + head - unit.first_head;
-    const int64_t line = ((int64_t{own_head} * chunks + segment.chunk()) * pieces + piece) * p.head_dim + slab * side;
-    const bool is_edge = is_forward ? segment.opens : segment.closes;
-    return {states + (is_forward ? 0 : direction_stride) + line * piece_width, piece_width,
-            is_edge ? 0 : p.head_dim - slab * side, piece_width};
+  /// The first argument of `States::from`.
+  [[nodiscard]] TEGULA_DEVICE int64_t round_chunk(const Unit& unit, int chunk) const {
+    return int64_t{unit.index - first_unit} * chunks + chunk;
   }
 
  private:
   [[nodiscard]] TEGULA_DEVICE int64_t head_chunk(int row, int head, const Segment& segment) const {
-    return (int64_t{row} * p.heads + head) * chunks + segment.chunk();
+    return (int64_t{row} * chunks + segment.chunk()) * p.heads + head;
   }
 };
 
