@@ -80,7 +80,7 @@ def ssd_scan(
         saved_states, saved_slots: Where the state after each of those tokens goes.
         pad_slot: This slot, like any outside its pool, reads as zeros and is never written.
         out: Where to write the output. It must not overlap an input.
-        kernel: Forces a kernel of `tegula.kernels()`, and in the backward pass the one of that name.
+        kernel: Forces a kernel of `tegula.kernels()`, and the backward pass that goes with it.
     """
     result = torch.empty_like(x, memory_format=torch.contiguous_format) if out is None else out
     dt_min, dt_max = dt_limit

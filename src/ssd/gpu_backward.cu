@@ -63,7 +63,7 @@ class Pass {
 
   void run(const Resources& resources) {
     stream_ = resources.stream;
-    if (p_.z) scan_gpu.run(ungated(), resources);
+    if (p_.z) forward_kernel().run(ungated(), resources);
     split(p_.x, w_.x, p_.heads);
     split(p_.out, w_.dy, p_.heads, p_.z, p_.dz);
     split(p_.B, w_.B, p_.groups);
@@ -166,7 +166,11 @@ class Pass {
     return forward;
   }
 
-  [[nodiscard]] size_t forward_bytes() const { return scan_gpu.workspace(ungated(), device_); }
+  [[nodiscard]] const Kernel<Problem>& forward_kernel() const {
+    return scan_portable.supports(ungated(), device_) ? scan_portable : scan_gpu;
+  }
+
+  [[nodiscard]] size_t forward_bytes() const { return forward_kernel().workspace(ungated(), device_); }
 
   void launch(const auto& kernel, int64_t blocks, int shared_bytes = 0) const {
     tile::launch(kernel, {.blocks = blocks, .shared_bytes = shared_bytes, .stream = stream_});

@@ -33,6 +33,9 @@ const Operation<BackwardProblem> backward_kernels("ssd_scan_backward",
                                                   },
                                                   cpu::kernels<BackwardProblem>());
 
+// One name forces both passes, and the portable scan shares the general one's backward pass.
+std::string_view backward_name(std::string_view kernel) { return kernel == "portable" ? "general" : kernel; }
+
 class ScanChecks {
  public:
   ScanChecks(std::string_view operation, const SsdScan& scan)
@@ -209,7 +212,7 @@ void ssd_scan(const SsdScan& scan, const Context& context) {
 
 size_t ssd_scan_backward_workspace(const SsdScan& scan, const SsdScanGradients& gradients, std::string_view kernel) {
   const ssd::BackwardProblem problem = ssd::ScanChecks("ssd_scan_backward", scan).backward(gradients);
-  return problem.batch == 0 ? 0 : ssd::backward_kernels.workspace(problem, scan.x.device, kernel);
+  return problem.batch == 0 ? 0 : ssd::backward_kernels.workspace(problem, scan.x.device, ssd::backward_name(kernel));
 }
 
 void ssd_scan_backward(const SsdScan& scan, const SsdScanGradients& gradients, const Context& context) {
@@ -217,7 +220,9 @@ void ssd_scan_backward(const SsdScan& scan, const SsdScanGradients& gradients, c
   if (problem.batch == 0) {
     ssd::clear_parameters(problem, gradients.A, context);
   } else {
-    ssd::backward_kernels.run(problem, scan.x.device, context);
+    Context renamed = context;
+    renamed.kernel = ssd::backward_name(context.kernel);
+    ssd::backward_kernels.run(problem, scan.x.device, renamed);
   }
 }
 

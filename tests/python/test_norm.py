@@ -47,11 +47,12 @@ def test_strides(backend, layout, gate):
     check(backend, (11, 96), torch.float32, gate, layout, group_size=24)
 
 
-@pytest.mark.parametrize("channels", [2048, 8200])
-def test_a_team_takes_several_rows(backend, channels, request):
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("channels", [2048, 5120, 8200])
+def test_a_team_takes_several_rows(backend, channels, bias, request):
     if backend.name == "emulated":
         request.getfixturevalue("emulator").set_multiprocessors(1)
-    check(backend, (1201 if backend.name == "cuda" else 19, channels), torch.bfloat16, bias=True)
+    check(backend, (1201 if backend.name == "cuda" else 19, channels), torch.bfloat16, bias=bias)
 
 
 def test_extreme_gates_and_zero_rows(backend):

@@ -247,6 +247,14 @@ def test_autograd(backend, scan):
         assert_close(gradient, expected[name], tolerance(case, name), name)
 
 
+def test_the_name_of_any_forward_kernel_forces_a_backward_pass_too(backend):
+    case = with_gradients(scan_inputs(backend, length=20, heads=2, head_dim=64, state=64), 1)
+    expected = expectation(case)
+    for kernel in backend.kernels("ssd_scan"):
+        gradients = through_autograd(case | {"kernel": kernel}, into_new_states)
+        assert_close(gradients["x"], expected["x"], tolerance(case, "x"), kernel)
+
+
 def test_autograd_on_packed_tokens_from_the_final_states_alone(backend):
     case = with_gradients(scan_inputs(backend, length=70), 2)
     case |= {name: case[name][0] for name in (*TOKENS, "dout") if name in case} | {"cu_seqlens": starts(case, [9, 61])}
