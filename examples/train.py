@@ -1,6 +1,7 @@
 """Trains a small Mamba-2 language model twice from the same start: on tegula's mixer, and on one in plain PyTorch.
 
-The text is the source of Python's standard library, as bytes. The two losses are plotted together.
+The text is the source of Python's standard library, as bytes. The two losses are plotted together. It needs
+matplotlib and tqdm.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The examples of generating and serving."""
+"""The examples of generating, serving and training."""
 
 import re
 import runpy
@@ -68,3 +68,14 @@ def test_serve_picks_the_tokens_that_each_request_would_get_alone(device):
 def test_serve_runs_as_it_stands(capsys):
     example("serve").main(["--requests", "2"])
     assert capsys.readouterr().out.startswith("2 requests: read")
+
+
+@every_device
+def test_train_learns_and_follows_plain_pytorch(device, tmp_path, capsys):
+    plot = tmp_path / "loss.png"
+    losses = example("train").main(["--steps", "20", "--device", device, "--plot", str(plot)])
+    ours, plain = losses["tegula"], losses["plain PyTorch"]
+    assert ours[-1] < ours[0] - 1
+    assert ours == pytest.approx(plain, abs=1e-3 if device == "cpu" else 3e-2)
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    assert "20/20" in capsys.readouterr().err
