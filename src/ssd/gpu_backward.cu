@@ -56,6 +56,7 @@ class Pass {
         w_{.p = p, .dx = gradient(p.dx, p.head_dim)} {
     cut_problem();
     cut_rounds();
+    cut_windows();
     lay_out();
   }
 
@@ -99,15 +100,29 @@ class Pass {
   // All states together are many times the size of x. So units take turns in the workspace, as long as the scans of one
   // round fill the device.
   void cut_rounds() {
-    const auto filling = ceil_div<int64_t>(int64_t{2} * device_.multiprocessors, PassStates<1>::blocks(w_, 1));
+    const auto filling = ceil_div<int64_t>(int64_t{2} * device_.multiprocessors, PassStates<1>::walks(w_, 1));
     const auto rounds = static_cast<int>(std::clamp<int64_t>(units_ / filling, 1, 2 * w_.pieces));
     round_units_ = ceil_div(units_, rounds);
+  }
+
+  // Two passes are nearly twice the work, and need windows that are worth a launch.
+  void cut_windows() {
+    constexpr int least_chunks = 4;
+    const int resident =
+        terms_ == 1 ? PassStates<1>::blocks_per_multiprocessor : PassStates<2>::blocks_per_multiprocessor;
+    const int64_t room = int64_t{resident} * device_.multiprocessors / PassStates<1>::walks(w_, round_units_);
+    const auto count = static_cast<int>(std::min<int64_t>(room + 1, w_.chunks / least_chunks));
+    const int length = ceil_div(w_.chunks, count < 4 ? 1 : count);
+    relay_.windows = {ceil_div(w_.chunks, length), length, length};
   }
 
   void lay_out() {
     const int64_t row_chunks = int64_t{p_.batch} * w_.chunks;
     w_.states = states();
     w_.dstates = states();
+    const int64_t handovers = PassStates<1>::walks(w_, round_units_) * (relay_.windows.count - 1);
+    relay_.states = take<float>(handovers * side * side);
+    relay_.handovers = take<Handover>(handovers);
     w_.segments = take<Segment>(row_chunks * side);
     w_.token_lines = take<float>(row_chunks * p_.heads * TokenLine::floats);
     w_.sum_lines = take<float>(row_chunks * p_.heads * w_.slabs * w_.slab_sums());
@@ -195,8 +210,10 @@ class Pass {
   void multiply() {
     for (w_.first_unit = 0; w_.first_unit < units_; w_.first_unit += round_units_) {
       const int units = std::min(round_units_, units_ - w_.first_unit);
-      const int64_t scans = PassStates<Count>::blocks(w_, units);
-      const PassStates<Count> states{w_, scan_stages<Count>(scans)};
+      const int64_t scans = PassStates<Count>::walks(w_, units) * relay_.windows.per_pass();
+      PassStates<Count> states{w_, relay_, true, scan_stages<Count>(scans)};
+      if (relay_.windows.count > 1) launch(states, scans, states.shared_bytes());
+      states.first_pass = false;
       launch(states, scans, states.shared_bytes());
       const auto go = [&](const auto& kernel) { launch(kernel, kernel.blocks(), kernel.shared_bytes); };
       go(EachChunk<Count, HeadGradients<Count>, 2>{w_, units, 1});
@@ -223,6 +240,7 @@ class Pass {
   void* stream_ = nullptr;
   int terms_;
   Work w_;
+  Relay relay_{};
   int units_ = 0;
   int round_units_ = 0;
   PartialSums rates_{};

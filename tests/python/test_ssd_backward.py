@@ -203,6 +203,22 @@ def test_one_long_head(backend):
     check(backend, with_gradients(case, 3) | {"cu_seqlens": starts(case, [130, 1, case["x"].shape[1] - 131])})
 
 
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+def test_states_and_their_gradients_cross_windows(backend, dtype, request):
+    if backend.name == "emulated":
+        request.getfixturevalue("emulator").set_multiprocessors(8)
+    case = scan_inputs(backend, length=1100, heads=2, head_dim=8, state=16, groups=1, dtype=DTYPES[dtype])
+    case["A"].fill_(-3e-3)
+    check(backend, with_gradients(case, 1))
+    case = with_gradients(case, 3) | {"cu_seqlens": starts(case, [320, 400, 380])}
+    clean = check(backend, case)
+    for name in ("x", "dout"):
+        case[name][:, 320:720] = math.nan
+    for kernel, gradients in results(backend, case).items():
+        for tokens in (slice(320), slice(720, None)):
+            assert same_bits(gradients["dt"][:, tokens], clean[kernel]["dt"][:, tokens]), kernel
+
+
 @gpu_only
 @pytest.mark.parametrize(("batch", "length", "heads", "groups"), [(4, 300, 80, 1), (1, 700, 64, 8)])
 def test_a_model_s_sizes(backend, batch, length, heads, groups):

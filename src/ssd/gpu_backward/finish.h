@@ -54,14 +54,7 @@ struct FinishGroups {
     Square sums{};
     TEGULA_NO_UNROLL
     for (int unit = first_unit; unit < first_unit + w.group_units; ++unit) {
-      const float* corner = w.square_of(unit, square, segment);
-      for_each_pair(sums, [&](Row token, Column column, float& first, float& second) {
-        FloatTwins pair{};
-        if (token < segment.count)
-          pair = tile::load_global(reinterpret_cast<const FloatTwins*>(corner + token * side + column));
-        first += pair[0];
-        second += pair[1];
-      });
+      add_sums(sums, w.square_of(unit, square, segment), segment.count);
     }
     return sums;
   }

@@ -3,12 +3,23 @@
 //
 //   forward:   S = decay * S + sum over s of x[s][p] * to_end[s] * B[s][n]
 //   backward:  E = decay * E + sum over t of dy[t][p] * from_start[t] * C[t][n]
+//
+// With too few such walks to fill the GPU, rows are cut into windows, which count in the walk's direction. A first pass
+// finds what each window adds to the state, and only window 0 is done after it.
 #pragma once
 
 #include "ssd/gpu_backward/tiles.h"
 #include "ssd/recurrence.h"
+#include "ssd/windows.h"
 
 namespace tegula::ssd::general_backward {
+
+/// Windows in chunks, and what they hand on, by [walk, window].
+struct Relay {
+  Windows windows;
+  float* states;
+  Handover* handovers;
+};
 
 template <int Count>
 struct PassStates {
@@ -17,9 +28,11 @@ struct PassStates {
   static constexpr int staging_bytes = tile::SharedTile<bf16, side, side>::bytes;
 
   Work w;
+  Relay relay;
+  bool first_pass;
   int stages;
 
-  static int64_t blocks(const Work& w, int units) { return int64_t{2} * units * w.unit_heads * w.slabs * w.pieces; }
+  static int64_t walks(const Work& w, int units) { return int64_t{2} * units * w.unit_heads * w.slabs * w.pieces; }
   [[nodiscard]] int shared_bytes() const { return staging_bytes + stages * Ring<Count>::stage_bytes; }
 
   TEGULA_DEVICE void operator()() const {
@@ -29,6 +42,9 @@ struct PassStates {
       rest /= size;
       return digit;
     };
+    const int window = relay.windows.first_of_pass(first_pass) + take(relay.windows.per_pass());
+    const int64_t handed = int64_t{rest} * relay.windows.per_pass();
+    const Relay own{relay.windows, relay.states + handed * side * side, relay.handovers + handed};
     const int piece = take(w.pieces);
     const int slab = take(w.slabs);
     const int head_in_unit = take(w.unit_heads);
@@ -36,9 +52,9 @@ struct PassStates {
     const Unit unit = w.unit(w.first_unit + rest);
     if (head_in_unit >= unit.heads || w.p.length == 0) return;
     if (is_forward) {
-      Walk<true>{w, unit, unit.first_head + head_in_unit, slab, piece}.run(stages);
+      Walk<true>{w, unit, unit.first_head + head_in_unit, slab, piece}.run(own, window, first_pass, stages);
     } else {
-      Walk<false>{w, unit, unit.first_head + head_in_unit, slab, piece}.run(stages);
+      Walk<false>{w, unit, unit.first_head + head_in_unit, slab, piece}.run(own, window, first_pass, stages);
     }
   }
 
@@ -55,12 +71,18 @@ struct PassStates {
     States states = (Forward ? w.states : w.dstates).from(w.round_chunk(unit, 0), head - unit.first_head, piece, slab);
     const float* token_lines = w.tokens_of(unit.row, head, {});
 
-    TEGULA_DEVICE void run(int stages) const {
+    TEGULA_DEVICE void run(const Relay& relay, int window, bool first_pass, int stages) const {
+      const int near = relay.windows.begin(window);
+      const int far = smaller(relay.windows.begin(window + 1), w.chunks);
+      const int begin = (Forward ? near : w.chunks - far) * side;
+      const int end = smaller((Forward ? far : w.chunks - near) * side, w.p.length);
+      const bool is_exact = window == 0 || !first_pass;
+
       // A segment is loaded a step before it is looked at, and then travels with its stage.
-      int token = Forward ? 0 : w.p.length - 1;
+      int token = Forward ? begin : end - 1;
       Bits loaded = segment_bits(token);
       const auto fetch = [&](const Stage<Count>& stage) {
-        if (token < 0 || token >= w.p.length) return;
+        if (token < begin || token >= end) return;
         const auto ahead = std::bit_cast<Segment>(loaded);
         if (tile::thread_index() == 0) tile::store_shared(stage.note(), loaded);
         token = Forward ? ahead.end() : ahead.begin - 1;
@@ -73,20 +95,40 @@ struct PassStates {
       Ring<Count> ring(staging_bytes, stages);
       ring.start(fetch);
 
-      Square state{};
+      Square state = take_over(relay, first_pass ? 0 : window);
+      Handover handover{};
       TEGULA_NO_UNROLL
-      for (int done = 0; done < w.p.length;) {
+      for (int done = begin; done < end;) {
         const Stage<Count> stage = ring.next(fetch);
         const auto segment = std::bit_cast<Segment>(tile::load_shared<Bits>(stage.note()));
         if (Forward ? segment.opens : segment.closes) {
           state = read_pool(Forward ? segment.initial_slot : segment.final_slot);
-        } else {
+          handover.replaced = 1;
+        } else if (is_exact) {
           leave(state, segment);
         }
-        advance(state, stage, segment.count);
-        if (!Forward && segment.initial_slot != no_slot && w.p.dinitial) write_dinitial(state, segment.initial_slot);
+        handover.log2_decay += advance(state, stage, segment.count);
+        if (!Forward && segment.initial_slot != no_slot && is_exact && w.p.dinitial) {
+          write_dinitial(state, segment.initial_slot);
+        }
         done += segment.count;
       }
+      if (!first_pass) return;
+      store_sums(relay.states + window * side * side, side, state);
+      if (tile::thread_index() == 0) tile::store_global(relay.handovers + window, handover);
+    }
+
+    // The state after some windows. What came before a sequence's start could be NaN, so it is not multiplied.
+    TEGULA_DEVICE static Square take_over(const Relay& relay, int windows) {
+      Square state{};
+      TEGULA_NO_UNROLL
+      for (int window = 0; window < windows; ++window) {
+        const Handover handover = tile::load_global(relay.handovers + window);
+        const float decay = power_of_two(handover.log2_decay);
+        for_each(state, [&](Row, Column, float& value) { value = handover.replaced != 0 ? 0.0F : decay * value; });
+        add_sums(state, relay.states + window * side * side, side);
+      }
+      return state;
     }
 
     using Bits = tile::Vector<uint32_t, 4>;
@@ -119,7 +161,8 @@ struct PassStates {
       return state;
     }
 
-    TEGULA_DEVICE static void advance(Square& state, const Stage<Count>& stage, int count) {
+    // Gives log2 of the segment's decay.
+    TEGULA_DEVICE static float advance(Square& state, const Stage<Count>& stage, int count) {
       Square added{};
       TEGULA_UNROLL
       for (int k = 0; k < side; k += strip) {
@@ -135,6 +178,7 @@ struct PassStates {
       for_each(state, [&](Row row, Column column, float& value) {
         value = Count == 1 ? decay.rest * value + added(row, column) : decay.apply(value, added(row, column));
       });
+      return exponent;
     }
   };
 };

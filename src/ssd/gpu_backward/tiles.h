@@ -250,12 +250,22 @@ struct Place {
 
 using FloatTwins = tile::Vector<float, 2>;
 
-/// Writes the rows of a segment's tokens to a square of `unit_sums`.
+/// Writes the first `count` rows to a square of floats in the workspace.
 template <int Columns>
 TEGULA_DEVICE void store_sums(float* corner, int count, tile::Accumulator<side, Columns, warps>& sums) {
   for_each_pair(sums, [&](Row token, Column column, float first, float second) {
     if (token < count)
       tile::store_global(reinterpret_cast<FloatTwins*>(corner + token * side + column), FloatTwins{first, second});
+  });
+}
+
+/// Adds what `store_sums` wrote.
+TEGULA_DEVICE void add_sums(Square& sums, const float* corner, int count) {
+  for_each_pair(sums, [&](Row token, Column column, float& first, float& second) {
+    FloatTwins pair{};
+    if (token < count) pair = tile::load_global(reinterpret_cast<const FloatTwins*>(corner + token * side + column));
+    first += pair[0];
+    second += pair[1];
   });
 }
 
