@@ -6,7 +6,7 @@
 namespace tegula::mla::gpu {
 namespace {
 
-template <class T, int Rows, bool General>
+template <class T, int Rows, Reading How>
 struct Decode {
   static constexpr int threads = warps * warp_size;
   static constexpr int blocks_per_multiprocessor = Rows == strip_rows ? 3 : 2;
@@ -25,11 +25,11 @@ struct Decode {
       if (piece.rows == 0) continue;
       if (thread_index() == 0) store_record(Memory::piece(), piece);
       sync_block();
-      const int passes = General ? ceil_div(job.split.problem.value_width, window_latent) : 1;
+      const int passes = How == Reading::general ? ceil_div(job.split.problem.value_width, window_latent) : 1;
       TEGULA_NO_UNROLL
-      for (int pass = 0; pass < passes; ++pass) Attention<T, Rows, General>(job, pass).run();
+      for (int pass = 0; pass < passes; ++pass) Attention<T, Rows, How>(job, pass).run();
     }
-    if (General && !job.cuts) write_padding();
+    if (How == Reading::general && !job.cuts) write_padding();
   }
 
   /// Otherwise the kernel that combines does this.
@@ -61,26 +61,17 @@ struct Choice {
   bool converts;
   Slicing slicing;
   int rows;
-  int stages;
   Plan plan;
 };
 
-int shared_bytes(const Choice& choice, int stages) {
-  return choice.rows == strip_rows ? Layout<strip_rows>{stages, choice.converts}.bytes()
-                                   : Layout<2 * strip_rows>{stages, choice.converts}.bytes();
-}
-
-/// As many blocks as registers allow and as have two stages each, and then as many stages as fit. Returns the blocks.
-int share_memory(Choice& choice, const DeviceInfo& device) {
+/// As many blocks as registers and shared memory allow.
+int resident_blocks(const Choice& choice, const DeviceInfo& device) {
   constexpr int reserved = 1024;  // For each block but the first.
-  const auto fits = [&](int blocks, int stages) {
-    return blocks * (shared_bytes(choice, stages) + reserved) - reserved <= device.shared_bytes;
-  };
-  int blocks = choice.rows == strip_rows ? 3 : 2;
-  choice.stages = choice.general ? 0 : 2;
-  while (blocks > 1 && !fits(blocks, choice.stages)) --blocks;
-  while (!choice.general && choice.stages < max_stages && fits(blocks, choice.stages + 1)) ++choice.stages;
-  return blocks * device.multiprocessors;
+  const bool narrow = choice.rows == strip_rows;
+  const int bytes =
+      narrow ? Layout<strip_rows>{choice.converts}.bytes() : Layout<2 * strip_rows>{choice.converts}.bytes();
+  const int most = narrow && choice.converts ? 3 : 2;
+  return within((device.shared_bytes + reserved) / (bytes + reserved), 1, most) * device.multiprocessors;
 }
 
 Choice choose(const Problem& problem, const DeviceInfo& device) {
@@ -95,22 +86,22 @@ Choice choose(const Problem& problem, const DeviceInfo& device) {
   // A gang's blocks read the same keys at about the same time, so all but one find them in L2.
   const int rows = ceil_div(problem.tokens(), std::max(problem.requests(), 1)) * problem.group();
   choice.rows = choice.general || rows <= strip_rows ? strip_rows : 2 * strip_rows;
-  const int blocks = share_memory(choice, device);
+  const int blocks = resident_blocks(choice, device);
   const int gang = std::min({ceil_div(rows, choice.rows), blocks, 8});
   choice.plan = make_plan(problem, Team::of(choice.rows, gang), blocks);
   if (!can_cut(problem)) choice.plan.max_length = tile_keys;
   return choice;
 }
 
-template <class T, int Rows, bool General>
+template <class T, int Rows, Reading How>
 void launch_decode(const Problem& problem, const Choice& choice, const Resources& resources) {
   const int windows = std::max(ceil_div(problem.value_width, window_latent), ceil_div(problem.rope_width, window_rope));
   for (int first = 0; first < problem.tokens(); first += choice.plan.launch_tokens) {
-    const Decode<T, Rows, General> decode{{.split = make_split(problem, choice.plan, first, resources.workspace),
-                                           .layout = {choice.stages, choice.converts},
-                                           .slicing = choice.slicing,
-                                           .windows = windows,
-                                           .cuts = can_cut(problem)}};
+    const Decode<T, Rows, How> decode{{.split = make_split(problem, choice.plan, first, resources.workspace),
+                                       .layout = {choice.converts},
+                                       .slicing = choice.slicing,
+                                       .windows = windows,
+                                       .cuts = can_cut(problem)}};
     launch(decode, {.blocks = choice.plan.blocks,
                     .shared_bytes = decode.job.layout.bytes(),
                     .stream = resources.stream,
@@ -127,13 +118,22 @@ size_t workspace(const Problem& problem, const DeviceInfo& device) {
   return make_partials(problem, plan, 0, plan.launch_tokens).bytes();
 }
 
+template <class T, Reading How>
+void launch_rows(const Problem& problem, const Choice& choice, const Resources& resources) {
+  if (choice.rows == strip_rows) return launch_decode<T, strip_rows, How>(problem, choice, resources);
+  launch_decode<T, 2 * strip_rows, How>(problem, choice, resources);
+}
+
 void run(const Problem& problem, const Resources& resources) {
   const Choice choice = choose(problem, resources.device);
   // e4m3 is exact in float16, and takes the fewest instructions to get there.
-  with_half_type(problem.fp8_queries() ? DType::f16 : problem.out.dtype, [&]<class T>() {
-    if (choice.general) return launch_decode<T, strip_rows, true>(problem, choice, resources);
-    if (choice.rows == strip_rows) return launch_decode<T, strip_rows, false>(problem, choice, resources);
-    launch_decode<T, 2 * strip_rows, false>(problem, choice, resources);
+  const DType type = problem.fp8_queries() ? DType::f16 : problem.out.dtype;
+  if (!choice.general && type == DType::f16 && problem.format == CacheFormat::e4m3) {
+    return launch_rows<f16, Reading::direct>(problem, choice, resources);
+  }
+  with_half_type(type, [&]<class T>() {
+    if (choice.general) return launch_decode<T, strip_rows, Reading::general>(problem, choice, resources);
+    launch_rows<T, Reading::staged>(problem, choice, resources);
   });
 }
 

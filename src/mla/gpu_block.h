@@ -16,12 +16,13 @@ struct Job {
   bool cuts;    ///< Whether a row's keys may be cut among blocks. If not, a piece's one tile stands for them all.
 };
 
-/// Products are in T. The `General` loop takes any widths and alignment: it reads element by element, and where values
-/// are wider than a window, it makes a pass over the keys for each.
-template <class T, int Rows, bool General>
+/// Products are in T. Where values are wider than a window, general reading makes a pass over the keys for each.
+template <class T, int Rows, Reading How>
 class Attention {
   using Memory = Layout<Rows>;
   static constexpr int strip_count = Rows / strip_rows;
+  static constexpr bool general = How == Reading::general;
+  static constexpr bool direct = How == Reading::direct;
   static constexpr float slack = 6;
 
  public:
@@ -31,11 +32,11 @@ class Attention {
   TEGULA_DEVICE void run() {
     const int steps = start();
     TEGULA_NO_UNROLL
-    for (int step = 0, stage = 0; step < steps; ++step) {
-      if (step % tile_steps == 0) look_up(step / tile_steps + 1);
+    for (int step = 0; step < steps; ++step) {
+      if (step % batch_steps == batch_steps - 2) look_up(step / batch_steps + 1);
       Scores scores[strip_count] = {};
-      const Slice<T> keys = General ? multiply_windows(scores, step) : multiply_stage(scores, step, steps, stage);
-      stage = stage + 1 == job_.layout.stages ? 0 : stage + 1;
+      const auto keys = ready_keys(scores, step, steps);
+      add_scores(scores, strips_, keys);
 
       const auto* address = load_shared<std::byte*>(Memory::address(step * step_keys + lane_index() % step_keys));
       const auto absent = static_cast<uint32_t>(ballot(address == nullptr));
@@ -57,9 +58,15 @@ class Attention {
     for (int strip = 0; strip < strip_count; ++strip) visit(strip);
   }
 
+  [[nodiscard]] TEGULA_DEVICE Memory layout() const { return {How != Reading::staged || job_.layout.converts}; }
+
+  [[nodiscard]] TEGULA_DEVICE Slicing slicing() const {
+    return direct ? Slicing::of<cache::E4m3>(problem_) : job_.slicing;
+  }
+
   TEGULA_DEVICE static Piece piece() { return load_record<Piece>(Memory::piece()); }
 
-  [[nodiscard]] TEGULA_DEVICE Slice<T> spare() const { return {job_.layout.spare(warp_)}; }
+  [[nodiscard]] TEGULA_DEVICE Slice<T> spare() const { return {layout().spare(warp_)}; }
 
   TEGULA_DEVICE static int end_key(const Piece& piece) {
     return piece.ends != 0 ? piece.request.length : (piece.first_tile + piece.tiles) * tile_keys;
@@ -74,20 +81,19 @@ class Attention {
     entry_ = load_entry(own, 0);
 
     QueryRuns<T> queries[strip_count];
-    if constexpr (!General) {
+    if constexpr (!general) {
       for_each_strip([&](int i) {
         const int row = i * strip_rows + lane_index() % strip_rows;
-        queries[i].load(query_row(job_.split, own, row), problem_, job_.slicing, warp_);
+        queries[i].load(query_row(job_.split, own, row), problem_, slicing(), warp_);
       });
     }
     scale_ = problem_.score_scale();
     look_up(0);
     sync_block();
-    if constexpr (!General) {
-      TEGULA_NO_UNROLL
-      for (int step = 0; step < job_.layout.stages - 1; ++step) start_copies(step, steps, step);
+    if constexpr (!general) {
+      start_copies(0, steps);
       for_each_strip([&](int i) {
-        queries[i].store(spare(), problem_);
+        queries[i].store(spare(), problem_, direct);
         strips_[i].take_queries(spare());
       });
     }
@@ -95,66 +101,67 @@ class Attention {
     return steps;
   }
 
-  /// A thread for each key of one of the piece's tiles loads its entry of the page table, or its index.
-  [[nodiscard]] TEGULA_DEVICE int load_entry(const Piece& own, int tile) const {
-    const int key = (own.first_tile + tile) * tile_keys + thread_index();
-    return thread_index() < tile_keys && key < end_key(own) ? problem_.load_entry(own.request, key) : no_page;
+  /// A thread for each key of a batch loads its entry of the page table, or its index.
+  [[nodiscard]] TEGULA_DEVICE int load_entry(const Piece& own, int batch) const {
+    const int key = own.first_tile * tile_keys + batch * batch_keys + thread_index();
+    return thread_index() < batch_keys && key < end_key(own) ? problem_.load_entry(own.request, key) : no_page;
   }
 
-  /// Turns the entries of a tile into addresses, which the next meeting publishes, and loads those of the tile after.
-  TEGULA_DEVICE void look_up(int tile) {
-    if (thread_index() >= tile_keys) return;
+  /// Turns the entries of a batch into addresses, which the next meeting publishes, and loads those of the next batch.
+  TEGULA_DEVICE void look_up(int batch) {
+    if (warps * warp_size > batch_keys && thread_index() >= batch_keys) return;
     const Piece own = piece();
-    const int key = tile * tile_keys + thread_index();
+    const int key = batch * batch_keys + thread_index();
     const Slot slot = problem_.slot_from(entry_, own.request, own.first_tile * tile_keys + key);
-    entry_ = load_entry(own, tile + 1);
-    store_shared(Memory::address(key), address_of(problem_, slot, own.kv_head));
+    store_shared(Memory::address(key),
+                 address_of(problem_, direct ? CacheFormat::e4m3 : problem_.format, slot, own.kv_head));
+    entry_ = load_entry(own, batch + 1);
   }
 
-  TEGULA_DEVICE void start_copies(int step, int steps, int stage) const {
-    const Shared target = job_.layout.stage(warp_, stage);
+  TEGULA_DEVICE void start_copies(int step, int steps) const {
+    const Shared target = layout().stage(warp_, step & 1);
     const Shared keys = Memory::address(step * step_keys);
-    if (step < steps && job_.layout.converts) copy_keys(RawSlice{target}, keys, job_.slicing, warp_);
-    if (step < steps && !job_.layout.converts) copy_keys(Slice<T>{target}, keys, problem_, warp_);
+    if (step < steps && layout().converts) copy_keys(RawSlice{target}, keys, slicing(), warp_);
+    if (step < steps && !layout().converts) copy_keys(Slice<T>{target}, keys, problem_, warp_);
     commit_copies();
   }
 
-  /// Refills the stage of the step before, and multiplies this step's keys, which it returns.
-  TEGULA_DEVICE Slice<T> multiply_stage(Scores (&scores)[strip_count], int step, int steps, int stage) const {
-    const int ahead = job_.layout.stages - 1;
-    start_copies(step + ahead, steps, stage == 0 ? ahead : stage - 1);
-    static_assert(max_stages == 4);
-    if (ahead == 1) wait_copies<1>();
-    if (ahead == 2) wait_copies<2>();
-    if (ahead == 3) wait_copies<3>();
+  /// Refills the stage of the step before, and returns this step's keys.
+  TEGULA_DEVICE auto ready_keys(Scores (& /*scores*/)[strip_count], int step, int steps) const
+    requires(!general)
+  {
+    start_copies(step + 1, steps);
+    wait_copies<1>();
     sync_warp();
-
-    Slice<T> keys{job_.layout.stage(warp_, stage)};
-    if (job_.layout.converts) {
-      convert_keys(spare(), RawSlice{keys.base}, problem_.format, warp_);
+    const Shared stage = layout().stage(warp_, step & 1);
+    if constexpr (direct) {
+      return RawSlice{stage};
+    } else {
+      if (!layout().converts) return Slice<T>{stage};
+      convert_keys(spare(), RawSlice{stage}, problem_.format, warp_);
       sync_warp();
-      keys = spare();
+      return spare();
     }
-    add_scores(scores, strips_, keys);
-    return keys;
   }
 
-  /// The pass's own window comes last, so that it stays for the values.
-  TEGULA_DEVICE Slice<T> multiply_windows(Scores (&scores)[strip_count], int step) {
+  /// Adds the scores of the other windows, and returns the keys of the pass's own.
+  TEGULA_DEVICE Slice<T> ready_keys(Scores (&scores)[strip_count], int step, int /*steps*/)
+    requires(general)
+  {
     const int row = lane_index() % step_keys;
     TEGULA_NO_UNROLL
-    for (int turn = 1; turn <= job_.windows; ++turn) {
+    for (int turn = 1;; ++turn) {
       const int slice_number = (pass_ + turn) % job_.windows * warps + warp_;
-      sync_warp();
       if (step == 0 || job_.windows > 1) {
         fill_queries(spare(), query_row(job_.split, piece(), row), problem_, slice_number);
         strips_[0].take_queries(spare());
       }
       fill_keys(spare(), load_shared<KeyAddress>(Memory::address(step * step_keys + row)), problem_, slice_number);
       sync_warp();
+      if (turn == job_.windows) return spare();
       add_scores(scores, strips_, spare());
+      sync_warp();
     }
-    return spare();
   }
 
   /// The step's one meeting. Warps add in pairs, and then the pairs, so that all get the same bits.
@@ -245,24 +252,29 @@ class Attention {
 
   /// From the spare slice to the rows' targets.
   TEGULA_DEVICE void write_strip(SharedArray<bf16*> targets, int rows) const {
-    using Run = Packet<16>;
-    constexpr int run = Slice<T>::run;
-    TileMap<strip_rows, latent_columns, warp_size, 1, run>::for_each(
-        lane_index(), [&](int row, int column, int /*turn*/) {
-          const int first =
-              General ? (pass_ * warps + warp_) * latent_columns + column : job_.slicing.value_column(warp_, column);
-          if (row >= rows || first >= problem_.value_width) return;
-          bf16* target = targets.load(row) + first;
-          const Shared source = spare().latent().at(row, column);
-          if constexpr (General) {
-            TEGULA_NO_UNROLL
-            for (int i = 0; i < smaller(problem_.value_width - first, run); ++i) {
-              store_global(target + i, load_shared<bf16>(source + i * int{sizeof(bf16)}));
-            }
-          } else {
-            store_global(reinterpret_cast<Run*>(target), load_shared<Run>(source));
-          }
-        });
+    using Runs = TileMap<strip_rows, latent_columns, warp_size, 1, Slice<T>::run>;
+    Runs::for_each(lane_index(), [&](int row, int column, int /*turn*/) {
+      const int first =
+          general ? (pass_ * warps + warp_) * latent_columns + column : slicing().value_column(warp_, column);
+      if (row >= rows || first >= problem_.value_width) return;
+      bf16* target = targets.load(row) + first;
+      if constexpr (general) {
+        TEGULA_NO_UNROLL
+        for (int i = 0; i < smaller(problem_.value_width - first, Slice<T>::run); ++i) {
+          store_global(target + i, load_shared<bf16>(spare().latent().at(row, column + i)));
+        }
+      } else {
+        store_global(reinterpret_cast<Packet<16>*>(target), load_sums(row, column));
+      }
+    });
+  }
+
+  [[nodiscard]] TEGULA_DEVICE Packet<16> load_sums(int row, int column) const {
+    if constexpr (!direct) return load_shared<Packet<16>>(spare().latent().at(row, column));
+    const auto even = load_shared<Packet<8>>(spare().half_run(row, column, 0));
+    const auto odd = load_shared<Packet<8>>(spare().half_run(row, column, 1));
+    return {permute_bytes(even[0], odd[0], 0x5410), permute_bytes(even[0], odd[0], 0x7632),
+            permute_bytes(even[1], odd[1], 0x5410), permute_bytes(even[1], odd[1], 0x7632)};
   }
 
   const Job<Rows>& job_;

@@ -12,15 +12,25 @@ using namespace tile;
 constexpr int warps = 4;
 constexpr int step_keys = 16;
 constexpr int strip_rows = 16;
-constexpr int tile_steps = tile_keys / step_keys;
 constexpr int latent_columns = 128;
 constexpr int rope_columns = 16;
 constexpr int slice_columns = latent_columns + rope_columns;
-constexpr int max_stages = tile_steps;  ///< Copies run less than a tile ahead, so two tiles' addresses are enough.
+constexpr int stages = 2;  ///< More were slower: the other blocks of a multiprocessor keep its memory busy.
+
+/// Addresses are looked up for this many keys at once, by a thread each.
+constexpr int batch_keys = 128;
+constexpr int batch_steps = batch_keys / step_keys;
 
 /// The columns that a block holds at a time.
 constexpr int window_latent = warps * latent_columns;
 constexpr int window_rope = warps * rope_columns;
+
+/// How keys get from the cache into products.
+enum class Reading : uint8_t {
+  staged,   ///< Copied asynchronously, and if they are quantized, converted into a slice.
+  direct,   ///< Copied likewise, and converted as each product loads them. Only e4m3 to float16 is cheap enough.
+  general,  ///< Element by element, at any width and alignment.
+};
 
 /// A warp's columns of 16 keys or queries.
 template <class T>
@@ -40,6 +50,11 @@ struct Slice {
   [[nodiscard]] TEGULA_DEVICE Shared at(int row, int column) const {
     return column < latent_columns ? latent().at(row, column) : rope().at(row, column - latent_columns);
   }
+
+  /// Where one half of a run lies, when each 32 columns are dealt to two blocks.
+  [[nodiscard]] TEGULA_DEVICE Shared half_run(int row, int column, int half) const {
+    return latent().at(row, (column & -32) + half * 16 + (column & 31) / 2);
+  }
 };
 
 /// The same keys as a quantized cache has them. Of the scales, it has the aligned 8 bytes that hold the warp's.
@@ -53,6 +68,7 @@ struct RawSlice {
   Shared base;
 
   [[nodiscard]] TEGULA_DEVICE Codes codes() const { return {base}; }
+  [[nodiscard]] TEGULA_DEVICE SharedTile<f16, step_keys, latent_columns / 2> code_pairs() const { return {base}; }
   [[nodiscard]] TEGULA_DEVICE Rope rope() const { return {base + Codes::bytes}; }
   [[nodiscard]] TEGULA_DEVICE Scales scales() const { return {base + Codes::bytes + Rope::bytes}; }
 };
@@ -68,7 +84,7 @@ struct Slicing {
   int rope_offset;  ///< In a scaled format; otherwise 0.
 
   template <class Format>
-  static Slicing of(const Problem& problem) {
+  TEGULA_HOST_DEVICE static Slicing of(const Problem& problem) {
     if constexpr (Format::scaled) {
       return {Format::coded_columns / warps,
               Format::code_bytes / warps,
@@ -109,10 +125,9 @@ struct Layout {
   static constexpr int strip_score_bytes = strip_rows * step_keys * sizeof(float);
   static constexpr int step_score_bytes = warps * Rows / strip_rows * strip_score_bytes;
   static constexpr int record_bytes = round_up(sizeof(Piece), 128);
-  static constexpr int address_bytes = 2 * tile_keys * sizeof(KeyAddress);
+  static constexpr int address_bytes = 2 * batch_keys * sizeof(KeyAddress);
   static constexpr int common_bytes = record_bytes + address_bytes + 2 * step_score_bytes;
 
-  int stages;
   bool converts;
 
   [[nodiscard]] TEGULA_HOST_DEVICE int stage_bytes() const { return converts ? RawSlice::bytes : Slice<bf16>::bytes; }
@@ -124,9 +139,9 @@ struct Layout {
   /// The piece at hand, which would cost a tenth of the registers.
   TEGULA_DEVICE static Shared piece() { return shared_memory(); }
 
-  /// Of the keys of two tiles, by a key's number within the piece.
+  /// Of the keys of two batches, by a key's number within the piece.
   TEGULA_DEVICE static Shared address(unsigned key) {
-    return shared_memory() + record_bytes + static_cast<int>(key % (2 * tile_keys) * sizeof(KeyAddress));
+    return shared_memory() + record_bytes + static_cast<int>(key % (2 * batch_keys) * sizeof(KeyAddress));
   }
 
   /// Each warp's share of the scores, for two steps in turn. Between pieces, it is scratch memory.

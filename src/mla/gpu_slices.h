@@ -8,8 +8,8 @@
 
 namespace tegula::mla::gpu {
 
-TEGULA_DEVICE KeyAddress address_of(const Problem& problem, const Slot& slot, int kv_head) {
-  return with_cache_format(problem.format, [&]<class Format>() {
+TEGULA_DEVICE KeyAddress address_of(const Problem& problem, CacheFormat format, const Slot& slot, int kv_head) {
+  return with_cache_format(format, [&]<class Format>() {
     const cache::Row row = problem.row_at<Format>(slot, kv_head);
     return KeyAddress{row.codes, Format::scaled ? row.scales : row.rope};
   });
@@ -65,51 +65,68 @@ TEGULA_DEVICE Packet<16> widened(const Vector<uint32_t, Words>& codes, int first
   return run;
 }
 
-template <class Format, class T>
-TEGULA_DEVICE void convert_codes(Slice<T> slice, RawSlice raw, int warp) {
+/// A lane's part of a raw slice: some neighbouring columns of one key. All is loaded before anything is stored, so that
+/// the loads overlap.
+template <class Format>
+struct RawPart {
   using Code = Format::Code;
-  constexpr int run = 2 * Slice<T>::run;
-  using Runs = TileMap<step_keys, latent_columns, warp_size, 1, run, Major::column>;
-  Runs::for_each(lane_index(), [&](int key, int column, int /*turn*/) {
-    const auto codes = load_shared<Packet<run * width_of<Code> / 8>>(raw.codes().at(key, column * width_of<Code> / 8));
-    const auto store_with = [&](auto... scale) {
-      store_shared(slice.latent().at(key, column), widened<T, Code>(codes, 0, scale...));
-      store_shared(slice.latent().at(key, column + run / 2), widened<T, Code>(codes, run / 2, scale...));
-    };
-    if constexpr (Format::scaled) {
-      using Scale = Format::Scale;
-      constexpr int own = Format::coded_columns / warps;
-      if (column >= own) return;
-      const unsigned group = static_cast<unsigned>(warp * own + column) / Format::group;
-      store_with(to_float(load_shared<Scale>(raw.scales().at(key, group * sizeof(Scale) % RawSlice::scale_bytes))));
-    } else {
-      store_with();
-    }
-  });
-}
+  static constexpr int columns = latent_columns * step_keys / warp_size;
+  static constexpr int run = 16;
+  static constexpr int runs = columns / run;
+  static constexpr int run_bytes = run * width_of<Code> / 8;
+  using RopeRuns = TileMap<step_keys, rope_columns, warp_size, 1, run / 2, Major::column>;
 
-template <class Format, class T>
-TEGULA_DEVICE void convert_rope(Slice<T> slice, RawSlice raw) {
-  using Runs = TileMap<step_keys, rope_columns, warp_size, 1, Slice<T>::run, Major::column>;
-  Runs::for_each(lane_index(), [&](int key, int column, int /*turn*/) {
-    if constexpr (Format::scaled) {
-      const auto found = load_shared<Packet<16>>(raw.rope().at(key, column * sizeof(bf16)));
-      // Where they are a part of the value, the slice's own RoPE columns keep the queries' zeros.
-      store_shared(slice.at(key, Format::coded_columns / warps + column), widened<T, bf16>(found, 0));
-    } else {
-      const auto found = load_shared<Packet<8>>(raw.rope().at(key, column));
-      store_shared(slice.rope().at(key, column), widened<T, typename Format::Code>(found, 0));
+  int key = lane_index() % step_keys;
+  int first = lane_index() / step_keys * columns;
+  Packet<run_bytes> codes[runs];
+  float scales[runs];
+  Packet<Format::scaled ? 16 : 8> rope;
+
+  TEGULA_DEVICE RawPart(RawSlice raw, int warp) {
+    TEGULA_UNROLL
+    for (int i = 0; i < runs; ++i) {
+      codes[i] = load_shared<Packet<run_bytes>>(raw.codes().at(key, (first + i * run) * width_of<Code> / 8));
+      if constexpr (Format::scaled) {
+        using Scale = Format::Scale;
+        constexpr int own = Format::coded_columns / warps;
+        const unsigned group =
+            Format::group == own ? warp : static_cast<unsigned>(warp * own + first + i * run) / Format::group;
+        scales[i] =
+            to_float(load_shared<Scale>(raw.scales().at(key, 0) + group * sizeof(Scale) % RawSlice::scale_bytes));
+      }
     }
-  });
-}
+    RopeRuns::for_each(lane_index(), [&](int /*key*/, int column, int /*turn*/) {
+      rope = load_shared<decltype(rope)>(raw.rope().at(key, column * (Format::scaled ? 2 : 1)));
+    });
+  }
+
+  template <class T>
+  TEGULA_DEVICE void store(Slice<T> slice) const {
+    TEGULA_UNROLL
+    for (int column = 0; column < columns; column += Slice<T>::run) {
+      const Shared target = slice.latent().at(key, first + column);
+      if constexpr (Format::scaled) {
+        const auto values = widened<T, Code>(codes[column / run], column % run, scales[column / run]);
+        if (first + column < Format::coded_columns / warps) store_shared(target, values);
+      } else {
+        store_shared(target, widened<T, Code>(codes[column / run], column % run));
+      }
+    }
+    RopeRuns::for_each(lane_index(), [&](int /*key*/, int column, int /*turn*/) {
+      if constexpr (Format::scaled) {
+        // Where they are a part of the value, the slice's own RoPE columns keep the queries' zeros.
+        store_shared(slice.at(key, Format::coded_columns / warps + column), widened<T, bf16>(rope, 0));
+      } else {
+        store_shared(slice.rope().at(key, column), widened<T, Code>(rope, 0));
+      }
+    });
+  }
+};
 
 template <class T>
 TEGULA_DEVICE void convert_keys(Slice<T> slice, RawSlice raw, CacheFormat format, int warp) {
   with_cache_format(format, [&]<class Format>() {
-    if constexpr (!Half<typename Format::Code>) {
-      convert_codes<Format>(slice, raw, warp);
-      convert_rope<Format>(slice, raw);
-    }
+    if constexpr (!Half<typename Format::Code>) RawPart<Format>(raw, warp).store(slice);
   });
 }
 
@@ -149,10 +166,14 @@ struct QueryRuns {
     });
   }
 
-  TEGULA_DEVICE void store(Slice<T> slice, const Problem& problem) const {
+  /// `in_halves` gives the latent columns the order that `load_halves` gives the keys'.
+  TEGULA_DEVICE void store(Slice<T> slice, const Problem& problem, bool in_halves) const {
     Runs::for_each(lane_index(), [&](int row, int column, int turn) {
       const bool codes = std::same_as<T, f16> && problem.fp8_queries();
-      store_shared(slice.at(row, column), codes ? widened<T, e4m3>(runs[turn], 0) : runs[turn]);
+      const Packet<16> run = codes ? widened<T, e4m3>(runs[turn], 0) : runs[turn];
+      if (!in_halves || column >= latent_columns) return store_shared(slice.at(row, column), run);
+      store_shared(slice.half_run(row, column, 0), Packet<8>{run[0], run[2]});
+      store_shared(slice.half_run(row, column, 1), Packet<8>{run[1], run[3]});
     });
   }
 };

@@ -2,6 +2,8 @@
 // softmax, of which every warp keeps the same copy.
 #pragma once
 
+#include "tegula/tile/halves.h"
+
 #include "mla/gpu_layout.h"
 
 namespace tegula::mla::gpu {
@@ -94,6 +96,36 @@ TEGULA_DEVICE void add_values(Strip<T> (&strips)[Strips], const typename Strip<T
     load_right(factor, transposed(keys.latent()), block * block_columns, 0);
     TEGULA_UNROLL
     for (int strip = 0; strip < Strips; ++strip) mma(strips[strip].sums[block], weights[strip], factor);
+  }
+}
+
+/// The same two products, straight from e4m3 codes. Latent columns are in the order of `load_halves` in the queries,
+/// and in that of `load_transposed_halves` in the sums.
+template <class T, int Strips>
+TEGULA_DEVICE void add_scores(Scores (&scores)[Strips], const Strip<T> (&strips)[Strips], RawSlice keys) {
+  typename Strip<T>::Block halves[2];
+  const auto multiply = [&](int block) {
+    TEGULA_UNROLL
+    for (int strip = 0; strip < Strips; ++strip) mma(scores[strip], strips[strip].queries[block], halves[block % 2]);
+  };
+  TEGULA_UNROLL
+  for (int block = 0; block < Strip<T>::value_blocks; ++block) {
+    if (block % 2 == 0) load_halves<e4m3>(halves, keys.code_pairs(), block * block_columns / 2);
+    multiply(block);
+  }
+  load_converted(halves[0], SharedTile<e4m3, step_keys, RawSlice::Rope::columns>{keys.rope().base});
+  multiply(Strip<T>::value_blocks);
+}
+
+template <class T, int Strips>
+TEGULA_DEVICE void add_values(Strip<T> (&strips)[Strips], const typename Strip<T>::Block (&weights)[Strips],
+                              RawSlice keys) {
+  typename Strip<T>::Block halves[2];
+  TEGULA_UNROLL
+  for (int block = 0; block < Strip<T>::value_blocks; ++block) {
+    if (block % 2 == 0) load_transposed_halves<e4m3>(halves, keys.code_pairs(), block * block_columns / 2);
+    TEGULA_UNROLL
+    for (int strip = 0; strip < Strips; ++strip) mma(strips[strip].sums[block], weights[strip], halves[block % 2]);
   }
 }
 

@@ -19,21 +19,30 @@ TEGULA_DEVICE void gather_async(Tile target, RowAt row_at, int first, int end, i
   };
   detail::gather_direct<Threads, Bytes>(target, moved, end - first, thread);
 #else
-  // A thread looks a row up once, and takes the same piece of each of its panels, if those are whole cache lines.
-  constexpr int span = Tile::panel_columns * size >= 128 ? Tile::panel_columns : Tile::columns;
-  using Map = TileMap<Tile::rows, span, Threads, 1, Bytes / size>;
-  uintptr_t rows[Map::turns];
-  Map::for_each(thread,
-                [&](int row, int /*column*/, int turn) { rows[turn] = reinterpret_cast<uintptr_t>(row_at(row)); });
-  Map::for_each(thread, [&](int row, int column, int turn) {
+  // A thread looks a row up once, and takes the same piece of each 128 bytes of it.
+  constexpr int span = Tile::columns * size % 128 == 0 ? 128 / size : Tile::columns;
+  constexpr unsigned row_threads = span * size / Bytes;
+  constexpr int step = Threads / row_threads;
+  static_assert(Threads % row_threads == 0 && Tile::rows % step == 0, "threads must cover a tile in whole rows");
+  const unsigned own = static_cast<unsigned>(thread) % Threads;
+  const auto column = static_cast<int>(own % row_threads * (Bytes / size));
+  const auto top = static_cast<int>(arch::opaque({own / row_threads}).address);  // So that steps become offsets.
+
+  uintptr_t rows[Tile::rows / step];
+  TEGULA_UNROLL
+  for (int turn = 0; turn < Tile::rows / step; ++turn)
+    rows[turn] = reinterpret_cast<uintptr_t>(row_at(top + turn * step));
+  TEGULA_UNROLL
+  for (int turn = 0; turn < Tile::rows / step; ++turn) {
     const uintptr_t source = rows[turn] + static_cast<unsigned>(first + column) * size;
     TEGULA_UNROLL
     for (int left = 0; left < Tile::columns; left += span) {
-      const Shared place = target.at(row, column) + static_cast<int>(target.at(0, left).address - target.base.address);
+      const Shared place =
+          target.at(top + turn * step, column) + static_cast<int>(target.at(0, left).address - target.base.address);
       const bool inside = rows[turn] != 0 && first + column + left < end;
       copy_async<Bytes, Fetch>(place, std::bit_cast<const void*>(source + left * size), inside ? Bytes : 0);
     }
-  });
+  }
 #endif
 }
 
