@@ -37,8 +37,8 @@ def operator(
     """Register a function under its name, less any leading underscore.
 
     Args:
-        outputs: For each result, the argument that may say where to write it. Only the overload `into` has these.
-        writes: The other arguments that are written.
+        outputs: For each result, the argument that may say where to write it.
+        writes: The other arguments that are written. Only the overload `into` has the optional ones, and `outputs`.
         same_dtype: Tensors that must share a type. If they differ under autocast, the float32 ones are cast.
         backward: Takes the call's arguments as attributes of one object, then the gradient of each result and of each
             of `carries`. Returns gradients by their arguments' names. Without it, a backward pass raises.
@@ -52,7 +52,7 @@ def operator(
         registered = _Operator(function, rule, same_dtype)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if _is_intercepted(args[0] if args else None):
+            if is_intercepted(args[0] if args else None):
                 return registered.dispatch(registered.bind(args, kwargs))
             if (is_grad_enabled() and _any_requires_grad(*args, **kwargs)) or _is_any_autocast_enabled():
                 return registered.run_eagerly(registered.bind(args, kwargs))
@@ -67,10 +67,10 @@ def operator(
 
 def is_plain(*tensors: Tensor | None) -> bool:
     """Whether the library may be called directly: nothing traces the call, and no tensor needs a gradient."""
-    return not (_is_intercepted(tensors[0]) or _needs_gradient(*tensors))
+    return not (is_intercepted(tensors[0]) or _needs_gradient(*tensors))
 
 
-def _is_intercepted(x: object) -> bool | int:
+def is_intercepted(x: object) -> bool | int:
     subclass = type(x) is not Tensor and isinstance(x, Tensor)
     return is_dynamo_compiling() or subclass or _len_torch_dispatch_stack() or _is_tracing()
 
@@ -87,8 +87,10 @@ class _Operator:
         self.positional = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self.types = argument_types(function)
-        self.default = self._define(rule.name, [name for name in self.types if name not in rule.outputs])
-        self.into: Any = self._define(f"{rule.name}.into", list(self.types)) if rule.outputs else None
+        # Inductor miscompiles a call that could write its arguments but is given none, so such calls have an overload.
+        self.targets = [*rule.outputs, *(name for name in rule.writes if self.types[name].endswith("?"))]
+        self.default = self._define(rule.name, [name for name in self.types if name not in self.targets])
+        self.into: Any = self._define(f"{rule.name}.into", list(self.types)) if self.targets else None
 
     def bind(self, args: Sequence[Any], kwargs: Arguments) -> Arguments:
         """Name every argument, and apply autocast."""
@@ -109,18 +111,19 @@ class _Operator:
         return self.function(**arguments)
 
     def dispatch(self, arguments: Arguments) -> Any:
-        outputs = [arguments[name] for name in self.rule.outputs]
-        into = any(out is not None for out in outputs)
+        into = any(arguments[name] is not None for name in self.targets)
         values = [
             list(arguments[name]) if "[]" in kind and arguments[name] is not None else arguments[name]
             for name, kind in self.types.items()
-            if into or name not in self.rule.outputs
+            if into or name not in self.targets
         ]
         if not into:
             return self.default(*values)
-        results = as_tuple(self.into(*values))
-        chosen = tuple(result if out is None else out for out, result in zip(outputs, results, strict=True))
-        return chosen if len(chosen) > 1 else chosen[0]
+        results = list(as_tuple(self.into(*values)))
+        for number, name in enumerate(self.rule.outputs):
+            if arguments[name] is not None:
+                results[number] = arguments[name]
+        return tuple(results) if len(results) > 1 else results[0]
 
     def _define(self, overload: str, names: Sequence[str]) -> Any:
         written = [*self.rule.outputs, *self.rule.writes]
@@ -129,7 +132,8 @@ class _Operator:
 
         def named(args: Sequence[Any]) -> Arguments:
             pairs = zip(names, args, strict=False)
-            return {**self.defaults, **{name: x for name, x in pairs if x is not None or name not in self.defaults}}
+            given = {name: x for name, x in pairs if x is not None or name not in self.defaults}
+            return {**dict.fromkeys(self.targets), **self.defaults, **given}
 
         def kernel(*args: Any) -> Any:
             arguments = named(args)

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
+from torch._C import _is_any_autocast_enabled, is_grad_enabled
 
-from tegula._allocate import allocator_for
 from tegula._library import native_for
-from tegula._operator import is_plain, operator
+from tegula._mla_results import new_results
+from tegula._operator import is_intercepted, operator
 from tegula.mla_cache import MlaCache
 
 _SCHEDULE_COLUMNS = 6
@@ -132,7 +132,9 @@ def _mla_decode(
 ) -> tuple[Tensor, Tensor]:
     """`mla_decode` on bare tensors. With `heads_first`, lse has its last two axes exchanged."""
     if out is None:
-        out, lse = _new_results(q, _value_width(value_width, q, cache, q_rope, cache_rope), lse, heads_first)
+        if type(value_width) is not int or value_width < 1:
+            value_width = _value_width(value_width, q, cache, q_rope, cache_rope)
+        out, lse = new_results(q, value_width, lse, heads_first)
     elif value_width is not None and out.shape[-1:] != (value_width,):
         raise ValueError(f"mla_decode: out must have value_width={value_width} columns, found shape {list(out.shape)}")
     elif lse is None:
@@ -150,29 +152,15 @@ _decode_operator = operator(
 )(_mla_decode)
 
 
-def decode_entry(*floating: Tensor | None) -> Callable[..., tuple[Tensor, Tensor]]:
-    """`_mla_decode` or its operator. Looking at the few floating-point tensors saves a tenth of a call's time."""
-    return _mla_decode if is_plain(*floating) and not _is_any_autocast_enabled() else _decode_operator
-
-
-def _new_results(q: Tensor, width: int, lse: Tensor | None, heads_first: bool) -> tuple[Tensor, Tensor]:
-    if not isinstance(q, Tensor):
-        raise ValueError(f"mla_decode: q must be a tensor, found {type(q).__name__}")
-    shape, dtype, empty = q.shape, q.dtype, allocator_for(q)
-    if dtype is torch.float8_e4m3fn:
-        dtype = torch.bfloat16
-    if len(shape) != 4:  # One axis of tokens. The library refuses any other shape.
-        tokens, heads = shape[:2] if len(shape) == 3 else (0, 0)
-        out = empty((tokens, heads, width), (heads * width, width, 1), dtype)
-        return out, empty((tokens, heads), (heads, 1), torch.float32) if lse is None else lse
-    batch, queries, heads, _ = shape
-    rows = queries * heads
-    out = empty((batch, queries, heads, width), (rows * width, heads * width, width, 1), dtype)
-    if lse is not None:
-        return out, lse
-    if heads_first:
-        return out, empty((batch, heads, queries), (rows, queries, 1), torch.float32)
-    return out, empty((batch, queries, heads), (rows, heads, 1), torch.float32)
+def decode_entry(q: Tensor, *floating: Tensor | None) -> Callable[..., tuple[Tensor, Tensor]]:
+    """`_mla_decode` or its operator, which would spend a tenth of a call's time looking at every argument."""
+    if is_intercepted(q) or _is_any_autocast_enabled():
+        return _decode_operator
+    if is_grad_enabled():
+        for x in (q, *floating):
+            if x is not None and getattr(x, "requires_grad", False):
+                return _decode_operator
+    return _mla_decode
 
 
 def _second_pool(first: Tensor | MlaCache, second: Tensor | MlaCache) -> Tensor:

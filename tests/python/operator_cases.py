@@ -60,6 +60,10 @@ def ssd_scan(n):
     return tegula.ssd_scan, _recurrence(3, n) | states
 
 
+def ssd_scan_without_states(n):
+    return tegula.ssd_scan, _recurrence(3, n, trains=True)
+
+
 def ssd_scan_into_a_pool(n):
     pool = {"final_states": torch.zeros(4, 2, 8, 16), "final_slots": torch.tensor([3, 1]).int()}
     packing = {"cu_seqlens": torch.tensor([0, 2, n]).int(), "out": _normal(n, 2, 8), "dt_limit": (0.1, 0.9)}
@@ -78,7 +82,7 @@ def _mixer(*tokens, trains=False):
 
 def mamba2_mixer(n):
     states = {"initial_conv_states": _normal(2, 48, 3), "final_states": torch.zeros(2, 2, 8, 16)}
-    return tegula.mixer.mixer_and_scan, _mixer(2, n) | states
+    return tegula.mixer.mixer_and_scan, _mixer(2, n, trains=True) | states
 
 
 def mamba2_mixer_step(n):
@@ -118,6 +122,6 @@ def mla_cache(n):
 CASES = [
     mla_decode, mla_decode_sparse, mla_schedule, merge_attention, mla_cache,
     mamba2_mixer, mamba2_mixer_step,
-    ssd_scan, ssd_scan_into_a_pool, ssd_step,
+    ssd_scan, ssd_scan_without_states, ssd_scan_into_a_pool, ssd_step,
     permute, transpose, convert, quantize, quantize_with_scales, dequantize, rms_norm, causal_conv, causal_conv_step,
 ]  # fmt: skip

@@ -62,10 +62,7 @@ def test_every_operator_has_a_case():
         for case in CASES:
             effects(*case(5), "cpu")
     registered = {name.split(".")[0] for name in torch._C._dispatch_get_all_op_names() if name.startswith("tegula::")}
-    assert {op._schema.name for op, _ in calls.seen} == registered - {
-        "tegula::ssd_scan_backward",
-        "tegula::mamba2_mixer_backward",
-    }
+    assert {op._schema.name for op, _ in calls.seen} == registered
 
 
 @every_case
