@@ -106,4 +106,5 @@ def run(rank, backend, ranks, folder):
 if __name__ == "__main__":
     backend, ranks = sys.argv[1], int(sys.argv[2])
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.start_processes(run, (backend, ranks, folder), ranks, start_method="fork")
+        method = "fork" if backend == "gloo" else "spawn"  # A fork saves importing PyTorch again, but loses the GPU.
+        torch.multiprocessing.start_processes(run, (backend, ranks, folder), ranks, start_method=method)
