@@ -1,4 +1,7 @@
-"""Rows for transformers models after `tegula.patch`: real layer sizes, random weights, four layers and no head."""
+"""Rows for transformers models after `tegula.patch`: real layer sizes, random weights, four layers and no head.
+
+A row named `mixer-*` runs one Mamba-2 mixer without its two projections.
+"""
 
 import copy
 import inspect
@@ -38,12 +41,21 @@ class _Job(NamedTuple):
     batch: int
     length: int
     """Of the prompt; for decoding, of the cache."""
+    mixer_only: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.model}/{'mixer-' * self.mixer_only}{self.phase} {self.batch}x{self.length}"
+
+    @property
+    def tokens(self) -> int:
+        return self.batch * (1 if "decode" in self.phase else self.length)
 
 
 _GPU_JOBS = [
     *(
-        _Job(model, *job)
-        for model in ("mamba2-2.7b", "bamba-9b")
+        _Job(model, *job, mixer_only)
+        for model, mixer_only in (("mamba2-2.7b", True), ("mamba2-2.7b", False), ("bamba-9b", False))
         for job in (
             ("prefill", 1, 2048), ("prefill", 8, 4096), ("decode", 1, 16), ("decode", 128, 16),
             ("train", 1, 2048), ("train", 8, 4096),
@@ -53,9 +65,11 @@ _GPU_JOBS = [
     _Job("deepseek-v2-lite", "padded-decode", 32, 16384),
 ]  # fmt: skip
 _CPU_JOBS = [
-    _Job("mamba2-130m", "prefill", 1, 256),
-    _Job("mamba2-130m", "decode", 1, 16),
-    _Job("mamba2-130m", "train", 1, 256),
+    *(
+        _Job("mamba2-130m", *job, mixer_only)
+        for mixer_only in (True, False)
+        for job in (("prefill", 1, 256), ("decode", 1, 16), ("train", 1, 256))
+    ),
     _Job("deepseek-v2-lite", "decode", 1, 4096),
 ]
 
@@ -66,15 +80,9 @@ def rows(device: torch.device) -> Iterator[Row]:
         peers = {"transformers": partial(_prepare, job, _plain_pytorch)}
         if has_peer and not job.model.startswith("deepseek"):
             peers["with mamba_ssm"] = partial(_prepare, job, _installed_kernels)
-        tokens = job.batch * (1 if "decode" in job.phase else job.length)
-        yield Row(
-            f"{job.model}/{job.phase} {job.batch}x{job.length}",
-            _work(job, tokens),
-            partial(_build, job.model, device),
-            partial(_prepare_patched, job),
-            peers,
-            tokens=tokens,
-        )
+        build = partial(_build_mixer if job.mixer_only else _build, job.model, device)
+        work = _mixer_work(job) if job.mixer_only else _work(job)
+        yield Row(job.name, work, build, partial(_prepare_patched, job), peers, tokens=job.tokens)
 
 
 def _build(name: str, device: torch.device) -> Any:
@@ -83,7 +91,32 @@ def _build(name: str, device: torch.device) -> Any:
         return transformers.AutoModel.from_config(config, dtype=torch.bfloat16)
 
 
-def _work(job: _Job, tokens: int) -> Work:
+class _NoProjection(torch.nn.Identity):
+    weight = bias = None
+
+
+def _build_mixer(name: str, device: torch.device) -> Any:
+    model = _build(name, device)
+    mixer = model.layers[0].mixer
+    mixer.config, mixer.in_proj, mixer.out_proj = model.config, _NoProjection(), _NoProjection()
+    return mixer
+
+
+def _projected_width(mixer: Any) -> int:
+    return int(mixer.intermediate_size + mixer.conv_dim + mixer.num_heads)
+
+
+def _mixer_work(job: _Job) -> Work:
+    """The tokens, their gradients, and the states of a step."""
+    mixer = _build_mixer(job.model, torch.device("meta"))
+    inputs, outputs = (2 * job.tokens * width for width in (_projected_width(mixer), mixer.intermediate_size))
+    if job.phase == "train":
+        return Work(2 * inputs + outputs, inputs + outputs)
+    states = 4 * job.batch * mixer.intermediate_size * mixer.ssm_state_size if job.phase == "decode" else 0
+    return Work(inputs + states, outputs + states)
+
+
+def _work(job: _Job) -> Work:
     """The weights that every token meets, and a latent cache."""
     model = _build(job.model, torch.device("meta"))
     config = model.config
@@ -95,7 +128,7 @@ def _work(job: _Job, tokens: int) -> Work:
     cached = 0
     if job.model.startswith("deepseek"):
         cached = _LAYERS * job.batch * job.length * (config.kv_lora_rank + config.qk_rope_head_dim)
-    return Work(2 * (weights + cached), 0, (6 if job.phase == "train" else 2) * weights * tokens)
+    return Work(2 * (weights + cached), 0, (6 if job.phase == "train" else 2) * weights * job.tokens)
 
 
 def _plain_pytorch(model: Any) -> AbstractContextManager[Any]:
@@ -106,8 +139,8 @@ def _plain_pytorch(model: Any) -> AbstractContextManager[Any]:
 
 
 def _installed_kernels(model: Any) -> AbstractContextManager[Any]:
-    """mamba_ssm's function for a whole mixer needs causal-conv1d. Without that, transformers can call the parts."""
-    if import_peer("causal_conv1d.cpp_functions") is not None:
+    """mamba_ssm's whole mixer needs causal-conv1d and `out_proj`. Without those, transformers can call the parts."""
+    if import_peer("causal_conv1d.cpp_functions") is not None and not hasattr(model, "out_proj"):
         return nullcontext()
     module = sys.modules[type(model).__module__]
     return mock.patch.dict(vars(module), mamba2_split_conv1d_scan_combined=lambda *_, **__: None)
@@ -125,7 +158,7 @@ def _prepare(job: _Job, kernels: Callable[[Any], AbstractContextManager[Any]], m
     model.train(trains)
     context = kernels(model)
     with context, torch.no_grad():
-        run = _decoder(job, model) if "decode" in job.phase else _reader(job, model)
+        run = (_mixer if job.mixer_only else _decoder if "decode" in job.phase else _reader)(job, model)
 
     def call(kernel: str | None = None) -> object:
         if kernel is not None:
@@ -134,6 +167,23 @@ def _prepare(job: _Job, kernels: Callable[[Any], AbstractContextManager[Any]], m
             return run()
 
     return call
+
+
+def _mixer(job: _Job, mixer: Any) -> Callable[[], object]:
+    def normal(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, dtype=mixer.D.dtype, device=mixer.D.device)
+
+    width = _projected_width(mixer)
+    if job.phase == "decode":
+        cache = transformers.DynamicCache(config=mixer.config)
+        mixer(normal(1, job.length, width), cache)
+        cache.layers[0].reorder_cache(torch.zeros(job.batch, dtype=torch.long, device=mixer.D.device))
+        return partial(mixer, normal(job.batch, 1, width), cache)
+    x = normal(job.batch, job.length, width)
+    if job.phase == "prefill":
+        return partial(mixer, x)
+    inputs, dout = [x.requires_grad_(), *mixer.parameters()], normal(job.batch, job.length, mixer.intermediate_size)
+    return lambda: torch.autograd.grad(mixer(x), inputs, dout)
 
 
 def _reader(job: _Job, model: Any) -> Callable[[], object]:
