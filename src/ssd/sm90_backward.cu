@@ -2,6 +2,7 @@
 #include "runtime/partial_sums.h"
 #include "ssd/inputs.h"
 #include "ssd/sm90_backward/boundaries.h"
+#include "ssd/sm90_backward/deal.h"
 #include "ssd/sm90_backward/gradients.h"
 #include "ssd/sm90_backward/streams.h"
 #include "ssd/sm90_backward/weighing.h"
@@ -14,25 +15,54 @@ namespace {
 // parts, whose dx and ddt add up.
 constexpr int part_columns = 128;
 
-// How many items to deal each group's heads to. More of them fill the GPU better, but their dB and dC go through
-// memory. Times are in nanoseconds, fitted on an H100.
-int fastest_shares(const Problem& problem, const Frames& frames, int multiprocessors) {
-  constexpr double slab = 3500;
+// Zeros fill those that a state lacks.
+int tile_columns(const Problem& problem) { return problem.state <= 64 ? 64 : part_columns; }
+
+int64_t slabs_of(const Problem& problem) {
+  return int64_t{problem.batch} * problem.heads * ceil_div(problem.head_dim, slab_channels);
+}
+
+// Rounds save workspace, and each costs two launches. There are as many as leave both kernels enough to do.
+int round_frames(const Problem& problem, const Frames& frames, int multiprocessors) {
+  constexpr int least_turns = 64;  // For each multiprocessor, against which a round's start and end count.
+  const int64_t row_items = int64_t{problem.batch} * problem.groups;
+  const auto waves = [&](int count) { return ceil_div(row_items * count, multiprocessors); };
+  if (2 * slabs_of(problem) < multiprocessors) return frames.per_row;
+  for (int rounds = 4; rounds > 1; --rounds) {
+    const int count = ceil_div(frames.per_row, rounds);
+    const bool wastes_a_wave = rounds * waves(count) > waves(frames.per_row);
+    if (!wastes_a_wave && count >= 8 && slabs_of(problem) * count >= int64_t{least_turns} * multiprocessors)
+      return count;
+  }
+  return frames.per_row;
+}
+
+// Cutting items fills the GPU evenly, but sends their dB and dC through memory. Times are in nanoseconds, fitted on an
+// H100.
+Deal fastest_deal(const Problem& problem, const Frames& frames, Round round, int multiprocessors) {
+  const double task = (tile_columns(problem) == 64 ? 2700.0 : 3600.0) * frames.head_slabs;
   constexpr double item_start = 4000;
-  constexpr double second_launch = 2000;
-  constexpr double byte = 1 / 2700.0;
-  const int64_t items = int64_t{problem.batch} * frames.per_row * problem.groups;
-  const int heads = problem.heads / problem.groups;
-  const double share_bytes = 16.0 * static_cast<double>(items) * frame_tokens * std::min(problem.state, part_columns);
-  const auto time = [&](int shares) {
-    const auto waves = static_cast<double>(ceil_div(items * shares, multiprocessors));
-    const double adding = shares == 1 ? 0 : second_launch + shares * share_bytes * byte;
-    return waves * (item_start + ceil_div(heads, shares) * frames.head_slabs * slab) + adding;
-  };
-  int best = 1;
-  for (int shares = 2; shares <= std::min(heads, multiprocessors) && items * (shares - 1) < 2 * multiprocessors;
-       ++shares) {
-    if (time(shares) < time(best)) best = shares;
+  constexpr double second_launch = 3000;
+  const double part = tile_columns(problem) * 0.6;
+  constexpr double part_in_turn = 200;  // An item's parts are added one after another.
+
+  const int item_tasks = problem.heads / problem.groups;
+  const int items = problem.batch * round.frames * problem.groups;
+  const int tasks = items * item_tasks;
+  if (frames.most_runs > 1) return Deal::evenly(problem, round, std::min(tasks, multiprocessors), 1);
+
+  Deal best = Deal::evenly(problem, round, std::min(items, multiprocessors), item_tasks);
+  double best_time = ceil_div(items, multiprocessors) * (item_start + item_tasks * task);
+  const int fewest = ceil_div(tasks, multiprocessors);
+  for (int own = fewest; own < fewest + 8; ++own) {
+    const int blocks = ceil_div(tasks, own);
+    const bool aligned = tasks % own == 0 && item_tasks % own == 0;
+    const int parts = aligned ? blocks : blocks + std::min(items, blocks);
+    const double time = own * task + (ceil_div(own, item_tasks) + (aligned ? 0 : 1)) * item_start + second_launch +
+                        parts * part + ceil_div(item_tasks, own) * part_in_turn;
+    if (time >= best_time) continue;
+    best = Deal::evenly(problem, round, blocks, 1);
+    best_time = time;
   }
   return best;
 }
@@ -69,9 +99,7 @@ class Call {
                       .stream = resources.stream,
                       .overlap_previous = true});
     for (int column = 0; column < problem_.state; column += part_columns) {
-      const BackwardProblem part = state_part(column);
-      part.state <= 64 ? run_part<64>(part, column > 0, resources.stream)
-                       : run_part<128>(part, column > 0, resources.stream);
+      run_part(state_part(column), column > 0, resources.stream);
     }
     launch_stream(AddFrames{problem_, frame_count(), head_sums_}, resources.stream);
     if (problem_.D_by_channel) {
@@ -83,7 +111,6 @@ class Call {
 
  private:
   [[nodiscard]] int frame_count() const { return problem_.batch * frames_.per_row; }
-  [[nodiscard]] int entry_columns() const { return problem_.state <= 64 ? 64 : part_columns; }
 
   template <class T>
   T* take(size_t count) {
@@ -135,30 +162,50 @@ class Call {
     frames_.most_runs = p.seq_idx ? frame_tokens : p.cu_seqlens ? std::min(p.sequences, frame_tokens) + 2 : 1;
     frames_.head_slabs = ceil_div(p.head_dim, slab_channels);
     frames_.states_in_dx = p.state <= part_columns;
+    // A frame's first run would overwrite the gradient of its last.
+    frames_.gradients_in_dx = p.state <= half_tokens && frames_.most_runs == 1;
+    frames_.per_round = frames_.gradients_in_dx ? frames_.per_row : round_frames(p, frames_, device_.multiprocessors);
+    frames_.first_state = p.batch * (frames_.gradients_in_dx ? 1 : frames_.per_round);
     const int short_frames = p.length % frame_tokens == 0 ? 0 : p.batch;
-    frames_.first_state = frame_count();
     frames_.first_initial = frames_.first_state + (frames_.states_in_dx ? short_frames : frame_count());
     frames_.first_final = frames_.first_initial + (inner_ends ? p.initial.size : 0);
     entry_count_ = frames_.first_final + (inner_ends ? p.final.size : 0);
 
     const size_t count = frame_count();
     frames_.run_counts = take<int>(count);
-    frames_.runs = take<FrameRun>(count * frames_.most_runs);
-    frames_.ends = take<RunEnds>(count * frames_.most_runs);
+    frames_.runs = take<ListedRun>(count * frames_.most_runs);
+    frames_.carried =
+        take<float>(frames_.per_round < frames_.per_row ? slabs_of(p) * slab_channels * tile_columns(p) : 0);
     frames_.weights = take<std::byte>(count * p.heads * FrameWeights::bytes);
     frames_.slopes = take<LaneTokens>(count * p.heads * warp_size);
-    entries_ = take<bf16>(static_cast<size_t>(entry_count_) * p.heads * entry_columns() * p.head_dim);
+    entries_ = take<bf16>(static_cast<size_t>(entry_count_) * p.heads * tile_columns(p) * p.head_dim);
   }
 
   void lay_out_sums() {
     const BackwardProblem& p = problem_;
-    shares_ = fastest_shares(p, frames_, device_.multiprocessors);
-    const size_t share_floats = size_t{2} * p.batch * p.length * p.groups * entry_columns();
-    group_sums_ = take<float>(shares_ == 1 ? 0 : shares_ * share_floats);
+    int slots = 0;
+    for_each_round([&](Round round) { slots = std::max(slots, deal_of(round).slots()); });
+    parts_ = take<float>(size_t{2} * slots * frame_tokens * tile_columns(p));
+    if (frames_.most_runs > 1) cuts_ = take<int>(device_.multiprocessors + 1);
 
     head_sums_ = take<HeadSums>(static_cast<size_t>(frame_count()) * p.heads);
     skips_ = {nullptr, frame_count(), p.D_by_channel ? p.head_dim : 0, p.heads, p.dD, {}};
     skips_.data = take<float>(skips_.bytes() / sizeof(float));
+  }
+
+  template <class Visit>
+  void for_each_round(Visit visit) const {
+    for (int first = (frames_.per_row - 1) / frames_.per_round * frames_.per_round; first >= 0;
+         first -= frames_.per_round) {
+      visit(Round{first, std::min(frames_.per_round, frames_.per_row - first)});
+    }
+  }
+
+  [[nodiscard]] Deal deal_of(Round round) const {
+    Deal deal = fastest_deal(problem_, frames_, round, device_.multiprocessors);
+    deal.cuts = cuts_;
+    deal.parts = parts_;
+    return deal;
   }
 
   // The problem of some columns of the state.
@@ -172,46 +219,78 @@ class Call {
     return part;
   }
 
-  template <int State>
-  void run_part(const BackwardProblem& p, bool adds, void* stream) const {
-    constexpr int token_axis = 1;
-    const auto per_head = [&](const View<4>& view) { return TokenTensor::per_head(p, view).global<bf16>(); };
-    const auto per_group = [&](const View<4>& view) { return TokenTensor::per_group(p, view).global<bf16>(); };
-    const int64_t head_stride = int64_t{State} * p.head_dim;
-    const GlobalTensor<bf16, 4> entries{
-        entries_, {entry_count_, State, p.heads, p.head_dim}, {p.heads * head_stride, p.head_dim, head_stride, 1}};
-    const Gradients<State> gradients{{.x = {per_head(p.x), token_axis},
-                                      .dy = {per_head(p.out), token_axis},
-                                      .dx = {per_head(p.dx), token_axis},
-                                      .B = {per_group(p.B), token_axis},
-                                      .C = {per_group(p.C), token_axis},
-                                      .entries = {entries, token_axis},
-                                      .states_in_dx = {per_head(p.dx), token_axis},
-                                      .problem = p,
-                                      .frames = frames_,
-                                      .shares = shares_,
-                                      .group_sums = group_sums_,
-                                      .head_sums = head_sums_,
-                                      .adds = adds}};
-    const Block<State>& block = gradients.block;
+  static constexpr int token_axis = 1;
 
-    Boundaries<State> boundaries{.slab_inputs = {block.x, block.dy},
-                                 .group_inputs = {block.B, block.C},
-                                 .entries = block.entries,
-                                 .dx = block.states_in_dx,
+  template <class Tile>
+  static TmaView<Tile, 4> per_head(const Problem& p, const View<4>& view) {
+    return {TokenTensor::per_head(p, view).global<bf16>(), token_axis};
+  }
+  template <class Tile = FrameTile>
+  static TmaView<Tile, 4> per_group(const Problem& p, const View<4>& view) {
+    return {TokenTensor::per_group(p, view).global<bf16>(), token_axis};
+  }
+
+  template <int State>
+  [[nodiscard]] StateView<State> entries(const Problem& p) const {
+    const int64_t head_stride = int64_t{tile_columns(p)} * p.head_dim;
+    return {{entries_,
+             {entry_count_, tile_columns(p), p.heads, p.head_dim},
+             {p.heads * head_stride, p.head_dim, head_stride, 1}},
+            token_axis};
+  }
+
+  template <int State>
+  void find_boundaries(const BackwardProblem& p, Round round, int width, void* stream) const {
+    Boundaries<State> boundaries{.slab_inputs = {per_head<FrameTile>(p, p.x), per_head<FrameTile>(p, p.out)},
+                                 .group_inputs = {per_group(p, p.B), per_group(p, p.C)},
+                                 .entries = entries<State>(p),
+                                 .dx = per_head<StateTile<State>>(p, p.dx),
                                  .problem = p,
                                  .frames = frames_,
-                                 .width = 1};
-    if (2 * boundaries.units() > device_.multiprocessors) boundaries.width = max_width;
+                                 .round = round,
+                                 .width = width,
+                                 .column_parts = tile_columns(p) / State};
     const int shared_bytes = boundaries.lay_out(device_.shared_bytes);
-    launch(
-        boundaries,
-        {.blocks = 2 * boundaries.units(), .shared_bytes = shared_bytes, .stream = stream, .overlap_previous = true});
-    launch(gradients, {.blocks = std::min(block.items(), device_.multiprocessors),
+    launch(boundaries,
+           {.blocks = boundaries.blocks(), .shared_bytes = shared_bytes, .stream = stream, .overlap_previous = true});
+  }
+
+  template <int State>
+  void find_gradients(const BackwardProblem& p, const Deal& deal, bool adds, void* stream) const {
+    const Gradients<State> gradients{
+        {.x = per_head<FrameTile>(p, p.x),
+         .dy = per_head<FrameTile>(p, p.out),
+         .outputs = {per_head<HalfTile>(p, p.dx), per_group<HalfTile>(p, p.dB), per_group<HalfTile>(p, p.dC)},
+         .B = per_group(p, p.B),
+         .C = per_group(p, p.C),
+         .entries = entries<State>(p),
+         .states_in_dx = per_head<StateTile<State>>(p, p.dx),
+         .problem = p,
+         .frames = frames_,
+         .deal = deal,
+         .head_sums = head_sums_,
+         .adds = adds}};
+    launch(gradients, {.blocks = deal.blocks,
                        .shared_bytes = Block<State>::shared_bytes,
                        .stream = stream,
                        .overlap_previous = true});
-    if (shares_ > 1) launch_stream(AddShares{p, shares_, group_sums_}, stream);
+  }
+
+  void run_part(const BackwardProblem& p, bool adds, void* stream) const {
+    const bool is_narrow = tile_columns(p) == 64;
+    const bool by_columns = 4 * slabs_of(p) <= device_.multiprocessors;
+    for_each_round([&](Round round) {
+      const Deal deal = deal_of(round);
+      if (deal.cuts != nullptr) launch_stream(FindCuts{frames_, deal, p.heads}, stream);
+
+      // Scans share B and C if there are many, and are cut by columns if there are few.
+      const int directions = round.first + round.frames == frames_.per_row ? 2 : 1;
+      const int width = directions * slabs_of(p) > device_.multiprocessors ? max_width : 1;
+      is_narrow || by_columns ? find_boundaries<64>(p, round, width, stream)
+                              : find_boundaries<128>(p, round, width, stream);
+      is_narrow ? find_gradients<64>(p, deal, adds, stream) : find_gradients<128>(p, deal, adds, stream);
+      if (deal.cuts_items()) launch_stream(AddParts{p, deal, tile_columns(p)}, stream);
+    });
   }
 
   const BackwardProblem& given_;
@@ -225,8 +304,8 @@ class Call {
   Frames frames_{};
   bf16* entries_ = nullptr;  // [entry][head][state][channel]
   int entry_count_ = 0;
-  int shares_ = 1;
-  float* group_sums_ = nullptr;
+  float* parts_ = nullptr;
+  int* cuts_ = nullptr;
   HeadSums* head_sums_ = nullptr;
   PartialSums skips_{};
 };
@@ -234,9 +313,8 @@ class Call {
 bool supports(const BackwardProblem& p, const DeviceInfo& device) {
   // Sequences that start inside a frame get an entry for each slot, which would be too many for a large pool.
   const bool has_spare_slots = (p.cu_seqlens || p.seq_idx) && p.initial.size > p.initial.entries;
-  const int64_t slabs = int64_t{p.batch} * p.heads * ceil_div(p.head_dim, slab_channels);
   return device.capability == 90 && p.x.dtype == DType::bf16 && p.length > 0 && p.head_dim % 8 == 0 &&
-         p.state % 8 == 0 && p.state <= 256 && slabs * ceil_div(p.length, int64_t{frame_tokens}) < (1 << 29) &&
+         p.state % 8 == 0 && p.state <= 256 && slabs_of(p) * ceil_div(p.length, int64_t{frame_tokens}) < (1 << 29) &&
          !has_spare_slots && has_aligned_pairs(p.initial.states) && has_aligned_pairs(p.final.states) &&
          has_aligned_pairs(p.dinitial);
 }

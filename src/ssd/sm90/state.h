@@ -64,6 +64,11 @@ struct PoolState {
     return {data, states.strides[2], states.dtype, problem.head_dim - channel, problem.state};
   }
 
+  [[nodiscard]] TEGULA_DEVICE PoolState from_column(int column) const {
+    return {static_cast<std::byte*>(data) + column * (dtype == DType::f32 ? 4 : 2), row_stride, dtype, rows,
+            columns - column};
+  }
+
   /// One warp asks for the state to be brought into L2.
   TEGULA_DEVICE void prefetch() const {
     const int element_bytes = dtype == DType::f32 ? 4 : 2;

@@ -1,29 +1,49 @@
 // What the roles of the backward pass's main kernel share: its parameters, its work and its shared memory.
 //
-//   B and C, for each run:      group loader -> group_loaded -> halves, finisher -> group_freed
-//   two stages, for each slab:  loader -> loaded -> halves -> done -> storer, finisher -> freed
+//   B and C, for each run:      loader -> group_loaded -> halves, finisher -> group_freed
+//   two stages, for each turn:  loader -> loaded -> weigher -> weighed -> halves -> done -> storer, finisher -> freed
+//
+// A run has a turn for each slab, and then one in which its dB and dC leave through the stage.
 #pragma once
 
-#include "ssd/sm90_backward/frames.h"
+#include "ssd/sm90_backward/deal.h"
 
 namespace tegula::ssd::sm90::backward {
 
-/// A frame of one row, with all the heads of a group or a share of them.
-struct Item {
-  int frame;
-  int row;
-  int token;  ///< The frame's first.
-  int group;
-  int share;
-  int first_head;
-  int end_head;
+struct alignas(16) Progress {
+  int begin;  ///< Of the run, as is `end`.
+  int end;
+  int slabs_left;  ///< With this turn's.
+  int is_last;     ///< Of the block's turns.
+
+  /// Whether the frame has tokens of other runs. Zeros lie past the row's end.
+  [[nodiscard]] TEGULA_DEVICE bool shares_frame(int tokens_left) const {
+    return end - begin < smaller(tokens_left, int{frame_tokens});
+  }
+};
+
+/// What the loader tells the other roles about a stage.
+struct Turn {
+  static constexpr int bytes = sizeof(Place) + sizeof(Progress);
+
+  Shared base;
+
+  /// The slab's corner. After the last slab: the item's, with the slot of its part in place of a channel.
+  [[nodiscard]] TEGULA_DEVICE Place place() const { return load_shared<Place>(base); }
+  [[nodiscard]] TEGULA_DEVICE Progress progress() const { return load_shared<Progress>(base + sizeof(Place)); }
+
+  TEGULA_DEVICE void write(Place place, Progress progress) const {
+    store_shared(base, place);
+    store_shared(base + sizeof(Place), progress);
+  }
 };
 
 /// What the halves tell the finisher about one slab. With W[j][i] = (x[j] . dy[i]) (B[j] . C[i]) 2^(c[i] - c[j]) for
 /// j < i, S the state before the run and dS the gradient after it:
 struct TokenSums {
   static constexpr int vector_bytes = FrameWeights::vector_bytes;
-  static constexpr int bytes = (4 + warpgroup_warps) * vector_bytes + 16;
+  static constexpr int half_columns = 160;  // The four warps have 64, 48, 32 and 16.
+  static constexpr int bytes = 4 * vector_bytes + (slab_channels + 2 * half_columns) * sizeof(float);
 
   Shared base;
 
@@ -34,11 +54,13 @@ struct TokenSums {
   /// dy S C * 2^c. The second half adds the sum of d[j] W[j] over the first half.
   [[nodiscard]] TEGULA_DEVICE SharedArray<float> from_start() const { return vector(3); }
 
-  /// The sum of d[j] W[j] over one warp's tokens j of the same half.
-  [[nodiscard]] TEGULA_DEVICE SharedArray<float> from_earlier(int warp) const { return vector(4 + warp); }
+  /// S . dS, for each channel.
+  [[nodiscard]] TEGULA_DEVICE SharedArray<float> start_to_end() const { return vector(4); }
 
-  /// Each warp's share of S . dS * 2^c[last].
-  [[nodiscard]] TEGULA_DEVICE SharedArray<float> start_to_end() const { return vector(4 + warpgroup_warps); }
+  /// The sum of d[j] W[j] over one warp's tokens j, for the tokens of its half from its own first on.
+  [[nodiscard]] TEGULA_DEVICE SharedArray<float> from_earlier(int half, int warp) const {
+    return start_to_end().from(slab_channels + half * half_columns + warp * (7 - warp) * 8);
+  }
 
  private:
   [[nodiscard]] TEGULA_DEVICE SharedArray<float> vector(int index) const { return {base + index * vector_bytes}; }
@@ -53,87 +75,65 @@ struct Block {
 
   static constexpr int state = State;
   static constexpr int stages = 2;
+  static constexpr int group_tiles = 4 * State / HalfTile::columns;
   static constexpr int half_warps = 2 * warpgroup_warps;
 
   static constexpr int dots_offset = 2 * GroupTile::bytes;
   static constexpr int stages_offset = dots_offset + 3 * DotsTile::bytes;
   static constexpr int stage_bytes = 2 * FrameTile::bytes + 2 * StateTile<State>::bytes;
   static constexpr int notes_offset = stages_offset + stages * stage_bytes;
-  static constexpr int notes_bytes = FrameWeights::bytes + TokenSums::bytes;
+  static constexpr int notes_bytes = FrameWeights::bytes + FrameWeights::vector_bytes + TokenSums::bytes + Turn::bytes;
   static constexpr int diagonal_offset = notes_offset + stages * notes_bytes;
   static constexpr int barriers_offset = diagonal_offset + FrameWeights::vector_bytes;
-  static constexpr int shared_bytes = barriers_offset + (3 * stages + 2) * Barrier::bytes;
+  static constexpr int shared_bytes = barriers_offset + (4 * stages + 2) * Barrier::bytes;
+
+  // Names of barriers among threads.
+  static constexpr int halves_barrier = 1;
+  TEGULA_DEVICE static int half_barrier(int half) { return 2 + half; }
 
   FrameView x;
   FrameView dy;
-  TmaView<HalfTile, 4> dx;
+  TmaView<HalfTile, 4> outputs[3];  ///< dx, dB and dC
   FrameView B;
   FrameView C;
   StateView<State> entries;
   StateView<State> states_in_dx;
   BackwardProblem problem;
   Frames frames;
-  int shares;           ///< A group's heads are dealt to this many items.
-  float* group_sums;    ///< With several shares: [share][row][token][group][dB, dC][state].
+  Deal deal;
   HeadSums* head_sums;  ///< [frame][head]
   bool adds;            ///< dx and ddt already hold what other columns of the state give.
 
-  [[nodiscard]] TEGULA_HOST_DEVICE int items() const {
-    return problem.batch * frames.per_row * problem.groups * shares;
-  }
-
-  [[nodiscard]] TEGULA_DEVICE Item item(int index) const {
-    const int group_heads = problem.heads / problem.groups;
-    const int share = index % shares;
-    const int group = index / shares % problem.groups;
-    const int frame = index / shares / problem.groups;
-    const auto start = [&](int i) { return group * group_heads + group_heads * i / shares; };
-    return {frame,        frame / frames.per_row, frame % frames.per_row * frame_tokens, group, share,
-            start(share), start(share + 1)};
-  }
-
-  /// Calls `visit(item, run)` for each of the block's runs. Whole warps call this; the shuffles tell the compiler
-  /// that their lanes agree.
+  /// Calls `visit(stage, progress)` for each turn, once it has passed `ready`. The shuffles tell the compiler that a
+  /// warp's lanes agree.
   template <class Visit>
-  TEGULA_DEVICE void for_each_run(Visit visit) const {
-    for (int index = block_index(); index < items(); index += block_count()) {
-      const Item current = item(index);
-      const int runs = frames.runs_in(current.frame);
-      for (int number = 0; number < runs; ++number) {
-        const FrameRun run = load_global(frames.runs + frames.run_index(current.frame, number));
-        visit(current, FrameRun{shuffle(run.begin, 0), shuffle(run.end, 0), shuffle(run.state_entry, 0),
-                                shuffle(run.gradient_entry, 0)});
-      }
+  TEGULA_DEVICE static void for_each_turn(StageBarriers ready, Visit visit) {
+    Cursor at;
+    for (bool more = true; more; at.advance(stages)) {
+      ready.wait(at);
+      const Progress read = turn(at).progress();
+      more = shuffle(read.is_last, 0) == 0;
+      visit(at, Progress{shuffle(read.begin, 0), shuffle(read.end, 0), shuffle(read.slabs_left, 0)});
     }
-  }
-
-  /// Calls `visit(head, channel)` for each slab of an item, and moves `at` on to the next stage after each.
-  template <class Visit>
-  TEGULA_DEVICE void for_each_slab(const Item& item, Cursor& at, Visit visit) const {
-    TEGULA_NO_UNROLL
-    for (int head = item.first_head; head < item.end_head; ++head) {
-      TEGULA_NO_UNROLL
-      for (int channel = 0; channel < problem.head_dim; channel += slab_channels, at.advance(stages)) {
-        visit(head, channel);
-      }
-    }
-  }
-
-  /// Whether the frame has tokens of other runs.
-  [[nodiscard]] TEGULA_DEVICE bool shares_frame(const Item& item, const FrameRun& run) const {
-    return run.end - run.begin < smaller(problem.length - item.token, int{frame_tokens});
   }
 
   TEGULA_DEVICE static StageBarriers loaded() { return barriers(0); }
   TEGULA_DEVICE static StageBarriers done() { return barriers(stages); }
   TEGULA_DEVICE static StageBarriers freed() { return barriers(2 * stages); }
-  TEGULA_DEVICE static StageBarriers group_loaded() { return barriers(3 * stages); }
-  TEGULA_DEVICE static StageBarriers group_freed() { return barriers(3 * stages + 1); }
+  TEGULA_DEVICE static StageBarriers weighed() { return barriers(3 * stages); }
+  TEGULA_DEVICE static StageBarriers group_loaded() { return barriers(4 * stages); }
+  TEGULA_DEVICE static StageBarriers group_freed() { return barriers(4 * stages + 1); }
+
+  TEGULA_DEVICE static Cursor stage_of(unsigned turn) {
+    return {static_cast<int>(turn % stages), static_cast<int>(turn / stages % 2)};
+  }
 
   TEGULA_DEVICE static void init_barriers() {
     loaded().init(stages, 1);
     done().init(stages, half_warps);
     freed().init(stages, 2);
+    weighed().init(stages, 1);
+
     group_loaded().init(1, 1);
     group_freed().init(1, half_warps + 1);
     fence_shared_for_async();
@@ -157,6 +157,9 @@ struct Block {
     return {half == 0 ? dy_tile(at).base : x_tile(at).base + HalfTile::bytes};
   }
 
+  /// dB and dC leave as [columns / 64][dB, dC][half].
+  TEGULA_DEVICE static HalfTile group_tile(Cursor at, int index) { return {x_tile(at).base + index * HalfTile::bytes}; }
+
   TEGULA_DEVICE static StateTile<State> state_tile(Cursor at) { return {dy_tile(at).base + FrameTile::bytes}; }
   TEGULA_DEVICE static StateTile<State> gradient_tile(Cursor at) {
     return {state_tile(at).base + StateTile<State>::bytes};
@@ -164,7 +167,12 @@ struct Block {
   TEGULA_DEVICE static FrameWeights weights(Cursor at) {
     return {shared_memory() + notes_offset + at.stage * notes_bytes};
   }
-  TEGULA_DEVICE static TokenSums sums(Cursor at) { return {weights(at).base + FrameWeights::bytes}; }
+
+  /// d * L from a token of the first half to one of the second is the product of their values here: d * 2^(c[63] - c),
+  /// and 2^(c - c[63]).
+  TEGULA_DEVICE static TokenValues across(Cursor at) { return {weights(at).base + FrameWeights::bytes}; }
+  TEGULA_DEVICE static TokenSums sums(Cursor at) { return {across(at).base + FrameWeights::vector_bytes}; }
+  TEGULA_DEVICE static Turn turn(Cursor at) { return {sums(at).base + TokenSums::bytes}; }
 
  private:
   TEGULA_DEVICE static StageBarriers barriers(int index) {

@@ -4,7 +4,8 @@
 //   state after     = state before   * 2^c[last] + (x * d * 2^(c[last] - c)) x B
 //   gradient before = gradient after * 2^c[last] + (dy * 2^c) x C
 //
-// A block takes one or two slabs of a row, in one direction, through a ring of stages with one run each:
+// A block takes `State` columns of one or two slabs of a row, in one direction, through a ring of stages with one run
+// each:
 //
 //   loader -> loaded -> weighers -> weighed -> scanners -> done -> storer -> freed -> loader
 #pragma once
@@ -21,6 +22,9 @@ struct Boundaries {
   static constexpr int threads = (1 + max_width) * warpgroup_size;
   static constexpr int max_stages = 6;
 
+  // Small stages are many, so a role can hold on to one while it starts on the next. That speeds up a lone scan.
+  static constexpr bool hurries = State == 64;
+
   using GroupTile = SharedTile<bf16, frame_tokens, State>;
 
   // Index 0 is for the states, and 1 for their gradients.
@@ -30,7 +34,9 @@ struct Boundaries {
   StateView<State> dx;
   BackwardProblem problem;
   Frames frames;
+  Round round;
   int width;
+  int column_parts;  ///< Blocks that share the columns of a state.
   int stages;
 
   [[nodiscard]] TEGULA_HOST_DEVICE int group_slabs() const {
@@ -38,6 +44,11 @@ struct Boundaries {
   }
   [[nodiscard]] TEGULA_HOST_DEVICE int group_units() const { return ceil_div(group_slabs(), width); }
   [[nodiscard]] TEGULA_HOST_DEVICE int units() const { return problem.batch * problem.groups * group_units(); }
+
+  /// The states of all frames are found in the first round.
+  [[nodiscard]] TEGULA_HOST_DEVICE bool is_first_round() const { return round.first + round.frames == frames.per_row; }
+  [[nodiscard]] TEGULA_HOST_DEVICE int scans() const { return units() * column_parts; }
+  [[nodiscard]] int blocks() const { return (is_first_round() ? 2 : 1) * scans(); }
 
   /// Lays out as many stages as fit, and returns the shared memory that the block needs.
   int lay_out(int available_bytes) {
@@ -58,17 +69,30 @@ struct Boundaries {
     sync_block();
     wait_for_previous_grid();
     allow_next_grid();
-    if (warp == 0) return load_stages(walk);
-    if (warp == 1) return store_stages(walk);
-    const int slab = warp < warpgroup_warps ? warp - 2 : warp / warpgroup_warps - 1;
-    if (slab >= walk.unit.slabs) return;
-    warp < warpgroup_warps ? weigh_stages(walk, slab) : scan_stages(walk, slab);
+    if (warp < warpgroup_warps) {
+      shrink_registers<72>();
+      if (warp == 0) load_stages(walk);
+      if (warp == 1) store_stages(walk);
+      if (warp >= 2 && warp - 2 < walk.unit.slabs) weigh_stages(walk, warp - 2);
+    } else {
+      grow_registers<216>();
+      if (const int slab = warp / warpgroup_warps - 1; slab < walk.unit.slabs) scan_stages(walk, slab);
+    }
   }
 
  private:
   struct Walk {
     Unit unit;
     int reversed;
+    int column;  // Of the state.
+  };
+
+  // What a scanner needs of a run.
+  struct Intake {
+    RunEnds ends;
+    float decay;
+    bool is_last;
+    Operand<bf16, slab_channels, frame_tokens, warpgroup_warps> tokens;  // x or dy, weighted.
   };
 
   // The small things of a stage.
@@ -118,12 +142,13 @@ struct Boundaries {
   }
 
   [[nodiscard]] TEGULA_DEVICE Walk find_walk() const {
-    const int index = block_index() % units();
+    const int index = block_index() / column_parts % units();
     const int skipped = index % group_units() * width;
     const int group = index / group_units() % problem.groups;
     return {{index / group_units() / problem.groups, group, group * group_slabs() + skipped,
              smaller(width, group_slabs() - skipped)},
-            block_index() / units()};
+            is_first_round() ? block_index() / scans() : 1,
+            block_index() % column_parts * State};
   }
 
   [[nodiscard]] TEGULA_DEVICE int head_of(Walk walk, int slab) const {
@@ -135,13 +160,14 @@ struct Boundaries {
 
   TEGULA_DEVICE void load_stages(Walk walk) const {
     Cursor at;
-    for (int turn = 0; turn < frames.per_row; ++turn) {
-      const int place = walk.reversed != 0 ? frames.per_row - 1 - turn : turn;
+    const int turns = walk.reversed != 0 ? round.frames : frames.per_row;
+    for (int turn = 0; turn < turns; ++turn) {
+      const int place = walk.reversed != 0 ? round.first + turns - 1 - turn : turn;
       const int runs = frames.runs_in(walk.unit.row * frames.per_row + place);
       for (int run = 0; run < runs; ++run, at.advance(stages)) {
         freed().wait_previous_turn(at);
         if (!elect_lane()) continue;
-        const bool last = turn == frames.per_row - 1 && run == runs - 1;
+        const bool last = turn == turns - 1 && run == runs - 1;
         store_shared(notes(at).token(), Vector<int, 2>{{place * frame_tokens, last ? 1 : 0}});
         load_stage(walk, at, place, walk.reversed != 0 ? runs - 1 - run : run);
       }
@@ -153,7 +179,7 @@ struct Boundaries {
     const int frame = unit.row * frames.per_row + place;
     const int token = place * frame_tokens;
     const Barrier barrier = loaded()[at];
-    barrier.arrive_and_expect(int{sizeof(FrameRun) + sizeof(RunEnds)} + GroupTile::bytes +
+    barrier.arrive_and_expect(int{sizeof(ListedRun)} + GroupTile::bytes +
                               unit.slabs * (FrameTile::bytes + FrameWeights::bytes));
     TEGULA_UNROLL
     for (int slab = 0; slab < max_width; ++slab) {
@@ -163,9 +189,8 @@ struct Boundaries {
                barrier);
       bulk_load(notes(at).weights(slab).base, frames.weights_of(problem, frame, head), FrameWeights::bytes, barrier);
     }
-    tma_load(group_tile(at), group_inputs[walk.reversed], {unit.row, token, unit.group, 0}, barrier);
-    bulk_load(notes(at).run(), frames.runs + frames.run_index(frame, run), sizeof(FrameRun), barrier);
-    bulk_load(notes(at).ends(), frames.ends + frames.run_index(frame, run), sizeof(RunEnds), barrier);
+    tma_load(group_tile(at), group_inputs[walk.reversed], {unit.row, token, unit.group, walk.column}, barrier);
+    bulk_load(notes(at).run(), frames.listed(frame, run), sizeof(ListedRun), barrier);
   }
 
   TEGULA_DEVICE void weigh_stages(Walk walk, int slab) const {
@@ -198,58 +223,86 @@ struct Boundaries {
   }
 
   TEGULA_DEVICE void scan_stages(Walk walk, int slab) const {
-    const bool reversed = walk.reversed != 0;
-    const auto state_in = [&](const View<4>& states, int slot) {
-      return PoolState::of(problem, states, slot, head_of(walk, slab), channel_of(walk, slab));
-    };
+    const int row_slab = walk.unit.row * problem.heads * frames.head_slabs + walk.unit.first_slab + slab;
+    const PieceState<State> carried(frames.carried, row_slab * column_parts + walk.column / State);
     SlabState<State> state = {};
+    if (!is_first_round()) carried.add_to(state, 1);
     Cursor at;
-    for (bool last = false; !last; at.advance(stages)) {
-      weighed().wait(at);
-      last = is_last(at);
-      const auto ends = load_shared<RunEnds>(notes(at).ends());
-      if ((reversed ? ends.closes : ends.opens) != 0) {
-        fill(state.parts[0], 0);
-        const int slot = reversed ? ends.final_slot : ends.initial_slot;
-        if (slot != no_slot) state_in(reversed ? problem.final.states : problem.initial.states, slot).load(state);
+    Intake intake = take_in(at, slab);
+    if constexpr (hurries) {
+      // ptxas would give one operand that went round the loop the registers of the product that is still running.
+      Intake other;
+      while (scan_run(state, intake, other, at, walk, slab) && scan_run(state, other, intake, at, walk, slab)) {
       }
-      scan_run(state, at, slab);
-      done()[at].arrive_warp();
-      if (reversed && problem.dinitial && ends.initial_slot != no_slot) {
-        state_in(problem.dinitial, ends.initial_slot).store(state);
+    } else {
+      while (scan_run(state, intake, intake, at, walk, slab)) {
       }
     }
+    if (walk.reversed != 0 && round.first > 0) carried.store(state);
+  }
+
+  // False after the last run. Otherwise `at` has moved on, and `next` is ready.
+  TEGULA_DEVICE bool scan_run(SlabState<State>& state, Intake& intake, Intake& next, Cursor& at, Walk walk,
+                              int slab) const {
+    const bool reversed = walk.reversed != 0;
+    const bool more = !intake.is_last;
+    const auto state_in = [&](const View<4>& states, int slot) {
+      return PoolState::of(problem, states, slot, head_of(walk, slab), channel_of(walk, slab)).from_column(walk.column);
+    };
+    if ((reversed ? intake.ends.closes : intake.ends.opens) != 0) {
+      fill(state.parts[0], 0);
+      const int slot = reversed ? intake.ends.final_slot : intake.ends.initial_slot;
+      if (slot != no_slot) state_in(reversed ? problem.final.states : problem.initial.states, slot).load(state);
+    }
+    write_state(state, at, slab);
+    state.scale(intake.decay);
+    start_product(state.parts[0], intake.tokens, group_tile(at));
+    commit_products();
+
+    const Barrier finished = done()[at];
+    at.advance(stages);
+    if (hurries && more) next = take_in(at, slab);
+    state.await();
+    finished.arrive_warp();
+    if (reversed && problem.dinitial && intake.ends.initial_slot != no_slot) {
+      state_in(problem.dinitial, intake.ends.initial_slot).store(state);
+    }
+    if (!hurries && more) next = take_in(at, slab);
+    return more;
+  }
+
+  [[nodiscard]] TEGULA_DEVICE Intake take_in(Cursor at, int slab) const {
+    using Factors = Vector<SplitFactor<bf16>, 2>;
+    weighed().wait(at);
+    Intake intake{.ends = load_shared<RunEnds>(notes(at).ends()), .decay = load_shared<float>(notes(at).decay(slab))};
+    Factors factors[frame_tokens / mask_square];
+    TEGULA_UNROLL
+    for (int index = 0; index < frame_tokens / mask_square; ++index) {
+      factors[index] = notes(at).intake(slab).template square<Factors>(index);
+    }
+    load(intake.tokens, transposed(slab_tile(at, slab)));
+    intake.is_last = is_last(at);
+    intake.tokens.template for_each<2>([&](Row row, Column token) {
+      uint32_t& pair = intake.tokens.values[0][intake.tokens.index(row, token) / 2];
+      pair = factors[token.slot / 4][token.slot / 2 % 2].times(pair);
+    });
+    return intake;
   }
 
   // Each warp overwrites only the channels that it alone has read. The storer fences these stores for TMA.
-  TEGULA_DEVICE void scan_run(SlabState<State>& state, Cursor at, int slab) const {
-    Operand<bf16, slab_channels, frame_tokens, warpgroup_warps> tokens;
-    load(tokens, transposed(slab_tile(at, slab)));
-    const auto decay = load_shared<float>(notes(at).decay(slab));
-    Vector<SplitFactor<bf16>, 2> factors[frame_tokens / mask_square];
-    TEGULA_UNROLL
-    for (int index = 0; index < frame_tokens / mask_square; ++index) {
-      factors[index] = notes(at).intake(slab).template square<Vector<SplitFactor<bf16>, 2>>(index);
-    }
+  TEGULA_DEVICE void write_state(const SlabState<State>& state, Cursor at, int slab) const {
     TEGULA_UNROLL
     for (int column = 0; column < State; column += mask_square) {
       Operand<bf16, slab_channels, mask_square, warpgroup_warps> rounded;
       convert(rounded, state.parts[0], column);
       store(transposed(state_tile(at, slab)), rounded, 0, column);
     }
-    state.scale(decay);
-    tokens.template for_each<2>([&](Row row, Column token) {
-      uint32_t& pair = tokens.values[0][tokens.index(row, token) / 2];
-      pair = factors[token.slot / 4][token.slot / 2 % 2].times(pair);
-    });
-    start_product(state.parts[0], tokens, group_tile(at));
-    commit_products();
-    state.await();
   }
 
   TEGULA_DEVICE void store_stages(Walk walk) const {
     Cursor at;
-    for (bool last = false; !last; at.advance(stages)) {
+    Cursor held{-1};
+    for (bool last = false; !last; held = at, at.advance(stages)) {
       done().wait(at);
       last = is_last(at);
       const auto run = load_shared<FrameRun>(notes(at).run());
@@ -263,14 +316,21 @@ struct Boundaries {
         if (slab >= walk.unit.slabs || entry == no_entry) break;
         const int head = head_of(walk, slab);
         if (entry == entry_in_dx) {
-          tma_store(dx, {walk.unit.row, token, head, channel_of(walk, slab)}, state_tile(at, slab));
+          tma_store(dx,
+                    {walk.unit.row, token + walk.column + walk.reversed * half_tokens, head, channel_of(walk, slab)},
+                    state_tile(at, slab));
         } else {
-          tma_store(entries, {entry, 0, head, channel_of(walk, slab)}, state_tile(at, slab));
+          tma_store(entries, {entry, walk.column, head, channel_of(walk, slab)}, state_tile(at, slab));
         }
       }
       commit_stores();
-      wait_stores_read();
-      freed()[at].arrive();
+      if (hurries && width == 1 && !last) {
+        wait_stores_read<1>();
+        if (held.stage >= 0) freed()[held].arrive();
+      } else {
+        wait_stores_read();
+        freed()[at].arrive();
+      }
     }
   }
 };

@@ -16,14 +16,14 @@ class Finisher {
   TEGULA_DEVICE explicit Finisher(const Block& block) : block_(block) {}
 
   TEGULA_DEVICE void run() {
-    Cursor at;
-    block_.for_each_run([&](const Item& item, const FrameRun& run) {
-      block_.for_each_slab(item, at, [&](int head, int channel) {
-        Block::done().wait(at);
-        add_slab(at);
-        if (channel + slab_channels >= block_.problem.head_dim) finish_head(item, run, head);
-      });
-      Block::group_freed()[{}].arrive_warp();
+    Block::for_each_turn(Block::done(), [&](Cursor at, const Progress& progress) {
+      if (progress.slabs_left == 0) return Block::freed()[at].arrive_warp();
+      const Place read = Block::turn(at).place();
+      const Place place{shuffle(read.row, 0), shuffle(read.token, 0), shuffle(read.head, 0), shuffle(read.channel, 0)};
+      const int frame = place.row * block_.frames.per_row + place.token / frame_tokens;
+      prefetch_global(block_.frames.slopes_of(block_.problem, frame, place.head));
+      add_slab(at, progress.slabs_left == 1);
+      if (place.channel + slab_channels >= block_.problem.head_dim) finish_head(place, frame, progress);
     });
   }
 
@@ -46,8 +46,9 @@ class Finisher {
     return shuffle(sum_below(shuffle(value, mirror)), mirror);
   }
 
-  TEGULA_DEVICE void add_slab(Cursor at) {
-    const TokenSums sums = Block::sums(at);
+  TEGULA_DEVICE void add_slab(Cursor at, bool ends_run) {
+    const TokenSums sums{arch::opaque(Block::sums(at).base)};
+    const FrameWeights weights{arch::opaque(Block::weights(at).base)};
     LaneTokens decay;  // The gradient of each log decay.
     with_own(Block::diagonal_dots(), [&](int i, float dot) { decay[i] = dot; });
     with_own(sums.to_itself(), [&](int i, float value) {
@@ -56,14 +57,18 @@ class Finisher {
     });
 
     // What arrives at a token counts for its decay and all before it.
-    const LaneTokens step = load_lane_tokens(Block::weights(at).step());
+    const LaneTokens step = load_lane_tokens(weights.step());
     with_own(sums.to_later(), [&](int i, float value) {
       dstep_[i] += value;
       decay[i] = -step[i] * value;
     });
+    const int half = lane_token(0) / half_tokens;
+    const int skipped = half * (TokenSums::half_columns - half_tokens);
     const auto add = [&](int i, float value) { decay[i] += value; };
     TEGULA_UNROLL
-    for (int warp = 0; warp < warpgroup_warps; ++warp) with_own(sums.from_earlier(warp), add);
+    for (int warp = 0; warp < warpgroup_warps; ++warp) {
+      if (lane_token(0) % half_tokens >= warp * mask_square) with_own(sums.from_earlier(0, warp).from(skipped), add);
+    }
     with_own(sums.from_start(), add);
     TEGULA_UNROLL
     for (int i = lane_tokens - 1; i > 0; --i) decay[i - 1] += decay[i];
@@ -76,12 +81,14 @@ class Finisher {
       decay[i] += leaving;
       leaving += step[i] * value;
     });
-    const auto through = load_shared<Vector<float, warpgroup_warps>>(sums.start_to_end().base);
-    float others = (through[0] + through[1]) + (through[2] + through[3]);
-    const auto a = load_shared<float>(Block::weights(at).rate());
+    const auto through = load_shared<Vector<float, 2>>(sums.start_to_end().at(2 * lane_index()));
+    float others =
+        (through[0] + through[1]) * power_of_two(load_shared<float>(weights.log_decay().at(frame_tokens - 1)));
+    const auto a = load_shared<float>(weights.rate());
     Block::freed()[at].arrive_warp();
+    if (ends_run) Block::group_freed()[{}].arrive_warp();
 
-    others += sum_above(arriving) + sum_below(leaving);
+    others = reduce_lanes(others, Sum{}) + sum_above(arriving) + sum_below(leaving);
     TEGULA_UNROLL
     for (int i = 0; i < lane_tokens; ++i) {
       dstep_[i] += a * (decay[i] + others);
@@ -89,12 +96,12 @@ class Finisher {
     }
   }
 
-  TEGULA_DEVICE void finish_head(const Item& item, const FrameRun& run, int head) {
+  TEGULA_DEVICE void finish_head(const Place& place, int frame, const Progress& run) {
     const BackwardProblem& problem = block_.problem;
-    const LaneTokens slopes = load_global(block_.frames.slopes_of(problem, item.frame, head));
+    const LaneTokens slopes = load_global(block_.frames.slopes_of(problem, frame, place.head));
     HeadSums sums{.a = reduce_lanes(da_, Sum{}), .skip = reduce_lanes(dskip_, Sum{})};
     const auto write = [&](auto* ddt) {
-      ddt += problem.ddt.offset(item.row, item.token + lane_token(0), head);
+      ddt += problem.ddt.offset(place.row, place.token + lane_token(0), place.head);
       TEGULA_UNROLL
       for (int i = 0; i < lane_tokens; ++i, ddt += problem.ddt.strides[1]) {
         if (lane_token(i) < run.begin || lane_token(i) >= run.end) continue;
@@ -110,7 +117,7 @@ class Finisher {
 
     // The frame's earlier runs were this lane's too.
     if (lane_index() == 0) {
-      HeadSums* target = block_.head_sums + int64_t{item.frame} * problem.heads + head;
+      HeadSums* target = block_.head_sums + int64_t{frame} * problem.heads + place.head;
       if (block_.adds) sums.skip = 0;
       if (block_.adds || run.begin > 0) sums += load_global(target);
       store_global(target, sums);

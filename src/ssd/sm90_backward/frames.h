@@ -12,7 +12,21 @@ constexpr int frame_tokens = 2 * half_tokens;
 
 /// Places of a state other than an entry of the workspace. TMA reads zeros at `no_entry`.
 constexpr int no_entry = -1;
-constexpr int entry_in_dx = -2;  ///< Where the frame's own dx goes later, with the state's axis for the tokens'.
+
+/// Where the frame's own dx goes later, with the state's axis for the tokens'. A gradient lies in the second half.
+constexpr int entry_in_dx = -2;
+
+struct alignas(16) Place {
+  int row;
+  int token;
+  int head;  ///< Or group.
+  int channel;
+
+  template <class T>
+  [[nodiscard]] TEGULA_DEVICE T* in(const View<4>& view) const {
+    return reinterpret_cast<T*>(view.at<bf16>(row, token, head, channel));
+  }
+};
 
 /// A run that is not empty.
 struct alignas(16) FrameRun {
@@ -28,6 +42,11 @@ struct alignas(16) RunEnds {
   int closes;
   int initial_slot;
   int final_slot;
+};
+
+struct ListedRun {
+  FrameRun run;
+  RunEnds ends;
 };
 
 /// What dt makes of one frame of one head, in the order of `TokenValues`. Tokens past the row's end have steps of 0.
@@ -65,7 +84,7 @@ TEGULA_DEVICE int lane_token(int i) { return lane_index() * lane_tokens + i; }
 
 TEGULA_DEVICE LaneTokens load_lane_tokens(TokenValues values) {
   const auto low = load_shared<Vector<float, 2>>(values.at(lane_token(0)));
-  const auto high = load_shared<Vector<float, 2>>(values.at(lane_token(2)));
+  const auto high = load_shared<Vector<float, 2>>(values.at(lane_token(0)) + TokenValues::offset(2));
   return {{low[0], low[1], high[0], high[1]}};
 }
 
@@ -79,28 +98,41 @@ using StateTile = SharedTile<bf16, State, slab_channels>;
 template <int State>
 using StateView = TmaView<StateTile<State>, 4>;
 
+/// The frames of each row that a pair of launches takes. Rounds go from the rows' ends to their starts, and share the
+/// workspace's entries for gradients.
+struct Round {
+  int first;
+  int frames;
+};
+
 /// Frames are numbered over all rows.
 struct Frames {
   int per_row;
+  int per_round;
   int most_runs;
   int head_slabs;
 
-  // The workspace's entries: the gradient at each frame's end, and then these.
-  bool states_in_dx;  ///< If so, only a row's last frame, which may be short, has an entry for its state.
+  // Where these hold, only a row's last frame, if it is short, has an entry in the workspace.
+  bool states_in_dx;
+  bool gradients_in_dx;
+
+  // The workspace's entries: the gradient at the end of each frame of a round, and then these.
   int first_state;
   int first_initial;  ///< By slot, for sequences that start inside a frame.
   int first_final;
 
   int* run_counts;
-  FrameRun* runs;  ///< [frame][most_runs], as is `ends`.
-  RunEnds* ends;
+  ListedRun* runs;     ///< [frame][most_runs]
+  float* carried;      ///< With several rounds: the gradient between two, for each scan.
   std::byte* weights;  ///< [frame][head], as is `slopes`.
   LaneTokens* slopes;  ///< The derivative of each step by its dt.
 
   [[nodiscard]] TEGULA_DEVICE int runs_in(int frame) const {
     return most_runs == 1 ? 1 : shuffle(load_global(run_counts + frame), 0);
   }
-  [[nodiscard]] TEGULA_DEVICE int64_t run_index(int frame, int run) const { return int64_t{frame} * most_runs + run; }
+  [[nodiscard]] TEGULA_DEVICE ListedRun* listed(int frame, int run) const {
+    return runs + int64_t{frame} * most_runs + run;
+  }
   [[nodiscard]] TEGULA_DEVICE std::byte* weights_of(const Problem& problem, int frame, int head) const {
     return weights + (int64_t{frame} * problem.heads + head) * FrameWeights::bytes;
   }

@@ -3,7 +3,10 @@
 #pragma once
 
 #include "ssd/sm90_backward/finisher.h"
-#include "ssd/sm90_backward/half.h"
+#include "ssd/sm90_backward/groups.h"
+#include "ssd/sm90_backward/loader.h"
+#include "ssd/sm90_backward/storer.h"
+#include "ssd/sm90_backward/weigher.h"
 
 namespace tegula::ssd::sm90::backward {
 
@@ -23,15 +26,16 @@ struct Gradients {
     sync_block();
     wait_for_previous_grid();
     allow_next_grid();
+    if (shuffle(block.deal.first_task(block_index() + 1) - block.deal.first_task(block_index()), 0) == 0) return;
     if (warp < warpgroup_warps) {
       shrink_registers<feeder_registers>();
-      if (warp == 0) load_slabs(block);
-      if (warp == 1) load_groups(block);
-      if (warp == 2) store_slabs(block);
+      if (warp == 0) Loader(block).run();
+      if (warp == 1) weigh_slabs(block);
+      if (warp == 2) Storer(block).run();
       if (warp == 3) Finisher(block).run();
     } else {
       grow_registers<half_registers>();
-      warp < 2 * warpgroup_warps ? FrameHalf<Block<State>, 0>::run(block) : FrameHalf<Block<State>, 1>::run(block);
+      GroupHalf(block, warp / warpgroup_warps - 1).run();
     }
   }
 };

@@ -8,26 +8,14 @@ namespace tegula::ssd::sm90::backward {
 
 using Eight = Vector<bf16, 8>;
 
-/// Eight neighbours in a tensor of [row, token, head or group, channel].
-struct Place {
-  int row;
-  int token;
-  int head;
-  int channel;
-
-  /// Numbers the places in the order of their axes.
-  TEGULA_DEVICE static Place of(int64_t index, int length, int heads, int channels) {
-    const int token_places = heads * (channels / 8);
-    const int64_t token = index / token_places;
-    const auto place = static_cast<int>(index - token * token_places);
-    return {static_cast<int>(token / length), static_cast<int>(token % length), place / (channels / 8),
-            place % (channels / 8) * 8};
-  }
-
-  [[nodiscard]] TEGULA_DEVICE Eight* in(const View<4>& view) const {
-    return reinterpret_cast<Eight*>(view.at<bf16>(row, token, head, channel));
-  }
-};
+/// Numbers the runs of eight neighbours in a tensor of [row, token, head or group, channel], in the order of its axes.
+TEGULA_DEVICE Place place_of(int64_t index, int length, int heads, int channels) {
+  const int token_places = heads * (channels / 8);
+  const int64_t token = index / token_places;
+  const auto place = static_cast<int>(index - token * token_places);
+  return {static_cast<int>(token / length), static_cast<int>(token % length), place / (channels / 8),
+          place % (channels / 8) * 8};
+}
 
 /// A kernel with a thread for each of `places()`.
 template <class Body>
@@ -60,10 +48,10 @@ struct Gate {
   }
 
   TEGULA_DEVICE void take(int64_t index) const {
-    const Place place = Place::of(index, problem.length, problem.heads, problem.head_dim);
-    const Eight zs = load_global(place.in(problem.z));
-    const Eight douts = load_global(place.in(problem.out));
-    const Eight ys = load_global(place.in(y));
+    const Place place = place_of(index, problem.length, problem.heads, problem.head_dim);
+    const Eight zs = load_global(place.in<Eight>(problem.z));
+    const Eight douts = load_global(place.in<Eight>(problem.out));
+    const Eight ys = load_global(place.in<Eight>(y));
     Eight dy;
     Eight dz;
     TEGULA_UNROLL
@@ -73,8 +61,8 @@ struct Gate {
       dy[i] = from_float<bf16>(to_float(douts[i]) * z * open);
       dz[i] = from_float<bf16>(to_float(douts[i]) * to_float(ys[i]) * open * (1 + z * (1 - open)));
     }
-    store_global(place.in(y), dy);
-    store_global(place.in(problem.dz), dz);
+    store_global(place.in<Eight>(y), dy);
+    store_global(place.in<Eight>(problem.dz), dz);
   }
 };
 
@@ -89,7 +77,7 @@ struct ChannelSkips {
   }
 
   TEGULA_DEVICE void take(int64_t index) const {
-    Place place = Place::of(index, row_frames, problem.heads, problem.head_dim);
+    Place place = place_of(index, row_frames, problem.heads, problem.head_dim);
     const int64_t frame = int64_t{place.row} * row_frames + place.token;
     const int first = place.token * frame_tokens;
     const int tokens = smaller(problem.length - first, int{frame_tokens});
@@ -98,15 +86,15 @@ struct ChannelSkips {
     TEGULA_UNROLL
     for (int i = 0; i < 8; ++i) skips[i] = problem.D.load(place.head, place.channel + i);
     for (place.token = first; place.token < first + tokens; ++place.token) {
-      const Eight x = load_global(place.in(problem.x));
-      const Eight dy = load_global(place.in(problem.out));
-      Eight dx = load_global(place.in(problem.dx));
+      const Eight x = load_global(place.in<Eight>(problem.x));
+      const Eight dy = load_global(place.in<Eight>(problem.out));
+      Eight dx = load_global(place.in<Eight>(problem.dx));
       TEGULA_UNROLL
       for (int i = 0; i < 8; ++i) {
         totals[i] += to_float(x[i]) * to_float(dy[i]);
         dx[i] = from_float<bf16>(to_float(dx[i]) + skips[i] * to_float(dy[i]));
       }
-      store_global(place.in(problem.dx), dx);
+      store_global(place.in<Eight>(problem.dx), dx);
     }
     TEGULA_UNROLL
     for (int i = 0; i < 8; ++i) {
@@ -134,35 +122,6 @@ struct AddFrames {
     problem.dA.store(total.a, head);
     if (problem.ddt_bias) problem.ddt_bias.store(total.bias, head);
     if (problem.dD && !problem.D_by_channel) problem.dD.store(total.skip, head);
-  }
-};
-
-/// Adds up the shares of dB and dC, in their order.
-struct AddShares {
-  BackwardProblem problem;
-  int shares;
-  const float* sums;  ///< [share][row][token][group][dB, dC][state]
-
-  [[nodiscard]] TEGULA_HOST_DEVICE int64_t places() const {
-    return int64_t{problem.batch} * problem.length * problem.groups * 2 * (problem.state / 8);
-  }
-
-  TEGULA_DEVICE void take(int64_t index) const {
-    float totals[8] = {};
-    for (int share = 0; share < shares; ++share) {
-      const auto* quads = reinterpret_cast<const Vector<float, 4>*>(sums) + 2 * (share * places() + index);
-      const Vector<float, 4> low = load_global(quads);
-      const Vector<float, 4> high = load_global(quads + 1);
-      TEGULA_UNROLL
-      for (int i = 0; i < 8; ++i) totals[i] += i < 4 ? low[i % 4] : high[i % 4];
-    }
-    Eight rounded;
-    TEGULA_UNROLL
-    for (int i = 0; i < 8; ++i) rounded[i] = from_float<bf16>(totals[i]);
-    Place place = Place::of(index, problem.length, 2 * problem.groups, problem.state);
-    const bool is_b = place.head % 2 == 0;
-    place.head /= 2;
-    store_global(is_b ? place.in(problem.dB) : place.in(problem.dC), rounded);
   }
 };
 

@@ -98,17 +98,22 @@ struct Weighing {
   }
 
   TEGULA_DEVICE void list(const Run& run, int frame, int index, int from, int tokens) const {
+    const int row = frame / frames.per_row;
+    const auto entry = [&](bool in_dx, int first, int number) {
+      return !in_dx ? first + number : tokens == frame_tokens ? entry_in_dx : first + row;
+    };
     FrameRun listed{run.begin - from, run.end - from, no_entry, no_entry};
     if (!run.opens || run.initial_slot != no_slot) {
-      const int row_state = tokens == frame_tokens ? entry_in_dx : frames.first_state + frame / frames.per_row;
-      const int frame_state = frames.states_in_dx ? row_state : frames.first_state + frame;
-      listed.state_entry = listed.begin == 0 ? frame_state : frames.first_initial + run.initial_slot;
+      listed.state_entry = listed.begin == 0 ? entry(frames.states_in_dx, frames.first_state, frame)
+                                             : frames.first_initial + run.initial_slot;
     }
     if (run.outlasts || run.final_slot != no_slot) {
-      listed.gradient_entry = listed.end == tokens ? frame : frames.first_final + run.final_slot;
+      const int in_round = row * frames.per_round + frame % frames.per_row % frames.per_round;
+      listed.gradient_entry =
+          listed.end == tokens ? entry(frames.gradients_in_dx, 0, in_round) : frames.first_final + run.final_slot;
     }
-    store_global(frames.runs + frames.run_index(frame, index), listed);
-    store_global(frames.ends + frames.run_index(frame, index),
+    store_global(&frames.listed(frame, index)->run, listed);
+    store_global(&frames.listed(frame, index)->ends,
                  {run.opens ? 1 : 0, run.outlasts ? 0 : 1, run.initial_slot, run.final_slot});
   }
 

@@ -1,0 +1,132 @@
+// What a half does once for each run, with B and C: it finds their dot products, and after the slabs it writes their
+// gradients.
+#pragma once
+
+#include "ssd/sm90_backward/half.h"
+
+namespace tegula::ssd::sm90::backward {
+
+template <class Block>
+class GroupHalf {
+ public:
+  TEGULA_DEVICE GroupHalf(const Block& block, int which) : block_(block), which_(which) {}
+
+  TEGULA_DEVICE void run() const {
+    unsigned turn = 0;
+    Cursor group;
+    for (bool more = true; more; group.advance(1)) {
+      const Cursor first = Block::stage_of(turn);
+      Block::weighed().wait(first);
+      const Progress progress = Block::turn(first).progress();
+      const bool shares_frame = progress.shares_frame(block_.problem.length - Block::turn(first).place().token);
+      const unsigned end = shuffle(turn + progress.slabs_left, 0);
+      Block::group_loaded().wait(group);
+      if (shuffle(shares_frame ? 1 : 0, 0) != 0) clear_other_runs(progress);
+      write_dots();
+      FrameHalf<Block> half;
+      TEGULA_NO_UNROLL
+      do {
+        half.take_slab(turn, !block_.adds);
+      } while (++turn != end);
+      add_ddots(half);
+      Block::group_freed()[group].arrive_warp();
+      more = write_gradients(half, Block::stage_of(turn++));
+    }
+  }
+
+ private:
+  using GroupSums = typename FrameHalf<Block>::GroupSums;
+
+  TEGULA_DEVICE static void sync_halves() { sync_threads(Block::halves_barrier, 2 * warpgroup_size); }
+
+  [[nodiscard]] TEGULA_DEVICE auto own_b() const { return half_of(Block::b_tile(), which_); }
+  [[nodiscard]] TEGULA_DEVICE auto own_c() const { return half_of(Block::c_tile(), which_); }
+
+  TEGULA_DEVICE void clear_other_runs(const Progress& run) const {
+    const typename Block::GroupTile tile{which_ == 0 ? Block::b_tile().base : Block::c_tile().base};
+    clear_outside<warpgroup_size>(tile, run.begin, run.end, thread_index() % warpgroup_size);
+    fence_shared_for_async();
+    sync_halves();
+  }
+
+  TEGULA_DEVICE void write_dots() const {
+    Square dots;
+    Factor rounded;
+    const auto multiply = [&](int c_half) {
+      start_product(dots, own_b(), transposed(half_of(Block::c_tile(), c_half)), false);
+      commit_products();
+      wait_products(dots);
+    };
+    multiply(which_);
+    store_diagonal(Block::diagonal_dots().from(which_ * half_tokens), diagonal_of(dots));
+    generate(rounded, [&](Row j, Column i) { return is_above_diagonal(j, i, 1) ? dots(j, i) : 0; });
+    store_strips(Block::own_dots(which_), rounded);
+    if (which_ == 0) {
+      multiply(1);
+      convert(rounded, dots);
+      store_strips(Block::cross_dots(), rounded);
+    }
+    sync_halves();
+  }
+
+  // ddots goes through the place of the dots, to be read the other way round.
+  TEGULA_DEVICE void add_ddots(FrameHalf<Block>& half) const {
+    Factor ddots;
+    generate(ddots, [&](Row j, Column i) { return is_above_diagonal(j, i, 0) ? half.ddots(j, i) : 0; });
+    store_strips(Block::own_dots(which_), ddots);
+    fence_shared_for_async();
+    sync_threads(Block::half_barrier(which_), warpgroup_size);
+    start_product(half.db, ddots, own_c());
+    start_product(half.dc, transposed(Block::own_dots(which_)), own_b());
+    commit_products();
+    wait_products(half.db, half.dc);
+  }
+
+  // False after the block's last run.
+  TEGULA_DEVICE bool write_gradients(FrameHalf<Block>& half, Cursor at) const {
+    Block::weighed().wait(at);
+    const Progress run = Block::turn(at).progress();
+    const int slot = shuffle(Block::turn(at).place().channel, 0);
+    if (slot == no_part) {
+      write_rounded(half.db, at, which_);
+      write_rounded(half.dc, at, 2 + which_);
+    } else {
+      const int skipped = which_ * half_tokens;
+      const Window<float> window{block_.deal.part(slot, skipped, Block::state), 2 * Block::state, run.end - skipped,
+                                 2 * Block::state};
+      write_part(window, half.db, run.begin - skipped);
+      write_part(window.moved(0, Block::state), half.dc, run.begin - skipped);
+    }
+    Block::done()[at].arrive_warp();
+    return shuffle(run.is_last, 0) == 0;
+  }
+
+  TEGULA_DEVICE static void write_rounded(const GroupSums& sums, Cursor at, int first_tile) {
+    TEGULA_UNROLL
+    for (int index = 0; index < Block::state / mask_square; ++index) {
+      Strip rounded;
+      convert(rounded, sums, index * mask_square);
+      Strips(Block::group_tile(at, first_tile + index / strips * 4)).store(index % strips, rounded);
+    }
+  }
+
+  TEGULA_DEVICE static void write_part(Window<float> target, GroupSums& sums, int begin) {
+    using Columns = typename GroupSums::Columns;
+    TEGULA_UNROLL
+    for (int slot = 0; slot < GroupSums::Rows::slots; ++slot) {
+      const Row row = GroupSums::Rows::at(slot);
+      if (row < begin || row >= target.rows) continue;
+      float* first = target.at(row, Columns::at(0));
+      TEGULA_UNROLL
+      for (int pair = 0; pair < Columns::slots; pair += 2) {
+        store_global(reinterpret_cast<Vector<float, 2>*>(first + columns_right(Columns::at(pair))),
+                     {{sums(row, Columns::at(pair)), sums(row, Columns::at(pair + 1))}});
+      }
+    }
+  }
+
+  const Block& block_;
+  int which_;
+};
+
+}  // namespace tegula::ssd::sm90::backward
