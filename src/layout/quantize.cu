@@ -223,8 +223,12 @@ bool tiles_take_one_pass(const Scaled& problem, const DeviceInfo& /*device*/) {
          problem.columns.block <= std::min(team * thread_share, Tiles::columns);
 }
 
-bool transposed_supports(const Quantize& problem, const DeviceInfo& /*device*/) {
-  return Tiles::suit(problem) && problem.scale_count() <= Divider::most;
+bool transposed_supports(const Quantize& problem, const DeviceInfo& device) {
+  bool fits = false;
+  with_value_size(problem, [&]<int Size>() {
+    fits = QuantizeTransposed<Size>::Stage::bytes + scratch_bytes <= device.shared_bytes;
+  });
+  return fits && Tiles::suit(problem) && problem.scale_count() <= Divider::most;
 }
 
 void run_transposed(const Quantize& whole, const Resources& resources) {
