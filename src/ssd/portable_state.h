@@ -3,14 +3,12 @@
 
 #include "tegula/tile/tile.h"
 
-#include "ssd/windows.h"
+#include "ssd/portable_weights.h"
 
 namespace tegula::ssd::portable {
 
 using tile::Column;
 using tile::Row;
-
-constexpr int square = 16;  ///< The side of the smallest register tile.
 
 /// [channel][state], in parts of 16 columns.
 template <int Channels, int Size>
@@ -91,11 +89,13 @@ struct State {
     tile::PerRow<Channels> rows;
     for_each(rows, [&](Row row, float& /*unused*/) {
       if (row >= window.rows) return;
-      Element* start = reinterpret_cast<Element*>(window.corner) + row * window.row_stride;
+      const int own = Part::Columns::at(0);
+      Element* start = reinterpret_cast<Element*>(window.corner) + row * window.row_stride + own;
       for_each_part([&](Part& part, int left) {
         tile::for_each_pair(part, [&](Row other, Column column, float& first, float& second) {
-          if (other.slot != row.slot || left + column >= window.columns) return;
-          visit(reinterpret_cast<tile::Vector<Element, 2>*>(start + column + left), first, second);
+          const int right = left + tile::Lanes::column(0, column.slot);  // A constant, unlike `column - own`.
+          if (other.slot != row.slot || right >= window.columns - own) return;
+          visit(reinterpret_cast<tile::Vector<Element, 2>*>(start + right), first, second);
         });
       });
     });

@@ -8,12 +8,14 @@
 // The four warps of a block are in one group, and share B, C and C B^T. All else is a warp's own.
 #pragma once
 
+#include "tegula/tile/whole_pieces.h"
+
 #include "ssd/portable_state.h"
 #include "ssd/range.h"
+#include "ssd/windows.h"
 
 namespace tegula::ssd::portable {
 
-constexpr int chunk = 2 * square;
 constexpr int warps = 4;
 constexpr int block_threads = warps * tile::warp_size;
 
@@ -26,29 +28,36 @@ struct Layout {
   using GroupTile = tile::SharedTile<T, chunk, Size>;
   using OwnTile = tile::SharedTile<T, chunk, strand_channels(Size)>;
   static constexpr int square_bytes = square * square * sizeof(float);
-  static constexpr int weight_bytes = 5 * chunk * sizeof(float);
+  static constexpr int note_bytes = Weights::bytes + 256;
 
   int stages;  ///< Of B and C: 1 or 2. x always has two, and z one.
   bool gated;
 
-  [[nodiscard]] TEGULA_HOST_DEVICE int bytes() const { return own_start() + warps * own_tiles() * OwnTile::bytes; }
+  [[nodiscard]] TEGULA_HOST_DEVICE int bytes() const { return z_start() + (gated ? warps * OwnTile::bytes : 0); }
 
   /// Square (i, j) of C B^T.
   TEGULA_DEVICE static tile::Shared scores(int i, int j) { return tile::shared_memory() + (2 * i + j) * square_bytes; }
-  TEGULA_DEVICE static tile::SharedArray<float> weights(int warp) { return {scores(2, 0) + warp * weight_bytes}; }
-  TEGULA_DEVICE static GroupTile b_tile(int stage) { return {weights(warps).base + 2 * stage * GroupTile::bytes}; }
-  TEGULA_DEVICE static GroupTile c_tile(int stage) { return {b_tile(stage).base + GroupTile::bytes}; }
 
-  /// Tiles 0 and 1 hold x and then the output, and tile 2 holds z.
-  [[nodiscard]] TEGULA_DEVICE OwnTile own(int warp, int index) const {
-    return {tile::shared_memory() + own_start() + (index * warps + warp) * OwnTile::bytes};
+  /// A warp's weights, then its values of D and its offsets.
+  TEGULA_DEVICE static tile::Shared notes(int warp) { return scores(2, 0) + warp * note_bytes; }
+
+  /// The output replaces x here.
+  TEGULA_DEVICE static OwnTile x_tile(int warp, int turn) {
+    return {tile::shared_memory() + x_start + (2 * warp + turn) * OwnTile::bytes};
+  }
+  TEGULA_DEVICE static GroupTile b_tile(int stage) {
+    return {tile::shared_memory() + b_start + 2 * stage * GroupTile::bytes};
+  }
+  TEGULA_DEVICE static GroupTile c_tile(int stage) { return {b_tile(stage).base + GroupTile::bytes}; }
+  [[nodiscard]] TEGULA_DEVICE OwnTile z_tile(int warp) const {
+    return {tile::shared_memory() + z_start() + warp * OwnTile::bytes};
   }
 
  private:
-  [[nodiscard]] TEGULA_HOST_DEVICE int own_tiles() const { return gated ? 3 : 2; }
-  [[nodiscard]] TEGULA_HOST_DEVICE int own_start() const {
-    return warps * (square_bytes + weight_bytes) + 2 * stages * GroupTile::bytes;
-  }
+  static constexpr int x_start = warps * (square_bytes + note_bytes);
+  static constexpr int b_start = x_start + 2 * warps * OwnTile::bytes;
+
+  [[nodiscard]] TEGULA_HOST_DEVICE int z_start() const { return b_start + 2 * stages * GroupTile::bytes; }
 };
 
 /// The power of two that values are divided by before they are rounded to T. `each(visit)` visits this lane's
@@ -82,8 +91,6 @@ class Strand {
       : p_(problem), layout_(layout), warp_(warp), place_(place), handed_(handed) {
     const int lane = tile::lane_index();
     const bool has_skip = p_.D && lane < own_channels();
-    a_ = p_.A.load(place.head);
-    bias_ = p_.dt_bias ? p_.dt_bias.load(place.head) : 0.0F;
     if (lane < channels) skips().store(lane, has_skip ? p_.D.load(place.head, place.first_channel + lane) : 0.0F);
     if (lane == 0) {
       starts().store(of_x, p_.x.offset(place.row, 0, place.head, place.first_channel));
@@ -91,7 +98,6 @@ class Strand {
       starts().store(of_out, p_.out.offset(place.row, 0, place.head, place.first_channel));
       starts().store(of_B, p_.B.offset(place.row, 0, place.group));
       starts().store(of_C, p_.C.offset(place.row, 0, place.group));
-      starts().store(of_dt, p_.dt.offset(place.row, 0, place.head));
     }
   }
 
@@ -115,6 +121,9 @@ class Strand {
 
   /// All warps of the block call this together.
   TEGULA_DEVICE float advance(int begin, int end, bool with_output) {
+    // All lanes agree already. This tells the compiler, which then counts in the warp's shared registers.
+    begin = tile::shuffle(begin, 0);
+    end = tile::shuffle(end, 0);
     if (begin == end) return 0;
     return with_output ? run_chunks<true>(begin, end) : run_chunks<false>(begin, end);
   }
@@ -128,66 +137,89 @@ class Strand {
   using SquareFactor = tile::Operand<T, square, square>;
   using Half = tile::Accumulator<square, channels>;  ///< Of a chunk's output.
 
-  struct Token {
-    float step;
-    float sum;    ///< c
-    float total;  ///< c at the chunk's end.
-  };
+  using Weighted = tile::Operand<T, channels, chunk>;
 
-  enum Start : uint8_t { of_x, of_z, of_out, of_B, of_C, of_dt };
+  enum Start : uint8_t { of_x, of_z, of_out, of_B, of_C };
 
-  // Copies go in groups. Each chunk commits its own z, then the next x, and later B and C for `stages` chunks on.
   template <bool WithOutput>
   TEGULA_DEVICE float run_chunks(int begin, int end) {
-    tile::sync_warp();
-    uint32_t dt = load_dt(begin, end);
-    fetch(layout_.own(warp_, 0), window(p_.x, of_x, begin, end));
-    TEGULA_NO_UNROLL
-    for (int stage = 0; stage < layout_.stages; ++stage) fetch_group<WithOutput>(stage, begin + stage * chunk, end);
+    tile::sync_block();
+    fetch(Tiles::x_tile(warp_, 0), window(p_.x, of_x, begin, end));
+    if (layout_.stages == 2) fetch_group<WithOutput>(0, begin, end);
+    tile::commit_copies();
 
     float log2_decay = 0;
     float unit = 1;  // What the state's registers must be multiplied by.
     TEGULA_NO_UNROLL
-    for (int first = begin, turn = 0; first < end; first += chunk, turn ^= 1) {
+    for (int first = begin; first < end; first += chunk) {
+      const auto done = static_cast<unsigned>(first - begin);
+      const int turn = done / chunk % 2;
       const int stage = turn & (layout_.stages - 1);
-      const OwnTile x = layout_.own(warp_, turn);
-      layout_.stages == 2 ? tile::wait_copies<1>() : tile::wait_copies<0>();
-      tile::sync_block();
-      if (WithOutput && p_.z) fetch(layout_.own(warp_, 2), window(p_.z, of_z, first, end));
-      tile::commit_copies();
-      if (end - first > chunk) fetch(layout_.own(warp_, turn ^ 1), window(p_.x, of_x, first + chunk, end));
-      tile::commit_copies();
-      const float own_dt = p_.dt.widen(dt);
-      dt = load_dt(first + chunk, end);
+      if (done % Weights::tokens == 0) all_weights().fill(p_, place_.row, place_.head, first, end);
+      await_chunk<WithOutput>(turn, first, end);
 
-      // The weights are stored last, so that the products before them need not wait for their chain of shuffles.
-      const Token token = weigh(own_dt, end - first);
-      log2_decay += token.total;
-      Half out[2] = {};
-      float out_unit = 1;
+      const OwnTile x = Tiles::x_tile(warp_, turn);
+      const Weights weights = all_weights().from(done % Weights::tokens);
+      const float chunk_decay = weights.sums().load(chunk - 1);
+      log2_decay += chunk_decay;
+      Weighted weighted;
+      const float old_unit = unit;
+      unit = weigh(weighted, x, weights);
+      const float factor = power_of_two(chunk_decay) * old_unit * inverse(unit);
       if constexpr (WithOutput) {
-        out_unit = read_state(out, stage, unit);
-        share_scores(stage);
+        Half out[2] = {};
+        const float out_unit = read_and_scale_state(out, stage, old_unit, factor);
+        tile::sync_block();
+        TEGULA_UNROLL
+        for (int i = 0; i < 2; ++i) {
+          add_own_tokens(out[i], out_unit, x, weights, i);
+          add_to_state(weighted, stage, i);
+        }
+        write_output(out, x, first, end);
+      } else {
+        state_.scale(factor);
+        add_to_state(weighted, stage, 0);
+        add_to_state(weighted, stage, 1);
       }
-      share_weights(token);
-      unit = update_state(x, Tiles::b_tile(stage), power_of_two(token.total) * unit);
-      tile::sync_block();
-      fetch_group<WithOutput>(stage, first + layout_.stages * chunk, end);
-      if constexpr (WithOutput) finish(out, out_unit, x, first, end);
     }
+    tile::wait_copies();  // The last chunk has fetched zeros.
     if constexpr (needs_scaling<T>) state_.scale(unit);
     return log2_decay;
   }
 
+  /// Waits for a chunk's x, B and C, and starts three groups of copies: B and C, the chunk's own z, and the next x.
+  /// With one stage, B and C are this chunk's, and are waited for too.
+  template <bool WithOutput>
+  TEGULA_DEVICE void await_chunk(int turn, int first, int end) const {
+    const int ahead = layout_.stages - 1;
+    tile::wait_copies();
+    tile::sync_block();
+    fetch_group<WithOutput>((turn ^ 1) & ahead, first + ahead * chunk, end);
+    tile::commit_copies();
+    if (WithOutput && p_.z) fetch(layout_.z_tile(warp_), window(p_.z, of_z, first, end));
+    tile::commit_copies();
+    fetch(Tiles::x_tile(warp_, turn ^ 1), window(p_.x, of_x, first + chunk, end));
+    tile::commit_copies();
+    if (ahead == 0) {
+      tile::wait_copies<2>();
+      tile::sync_block();
+    }
+  }
+
+  template <class Tile>
+  TEGULA_DEVICE static auto half_of(Tile tokens, int half) {
+    return tokens.template part<square, Tile::columns>(square * half, 0);
+  }
+
+  TEGULA_DEVICE static float inverse(float unit) { return needs_scaling<T> ? inverse_of_scale(unit) : 1; }
+
   [[nodiscard]] TEGULA_DEVICE int own_channels() const { return smaller(p_.head_dim - place_.first_channel, channels); }
 
-  [[nodiscard]] TEGULA_DEVICE tile::SharedArray<float> steps() const { return Tiles::weights(warp_); }
-  [[nodiscard]] TEGULA_DEVICE tile::SharedArray<float> sums() const { return steps().from(chunk); }  ///< c
-  [[nodiscard]] TEGULA_DEVICE tile::SharedArray<float> intakes() const { return steps().from(2 * chunk); }
-  [[nodiscard]] TEGULA_DEVICE tile::SharedArray<float> skips() const { return steps().from(3 * chunk); }  ///< D
+  [[nodiscard]] TEGULA_DEVICE Weights all_weights() const { return {Tiles::notes(warp_)}; }
+  [[nodiscard]] TEGULA_DEVICE tile::SharedArray<float> skips() const { return {Tiles::notes(warp_) + Weights::bytes}; }
 
   /// The offset of the strand's first token in each tensor. Registers have no room for these.
-  [[nodiscard]] TEGULA_DEVICE tile::SharedArray<int64_t> starts() const { return {steps().at(4 * chunk)}; }
+  [[nodiscard]] TEGULA_DEVICE tile::SharedArray<int64_t> starts() const { return {skips().at(channels)}; }
 
   [[nodiscard]] TEGULA_DEVICE tile::Window<std::byte> in_pool(const Pool& pool, int slot) const {
     const View<4>& states = pool.states;
@@ -202,109 +234,79 @@ class Strand {
   }
 
   TEGULA_DEVICE void fetch(OwnTile target, tile::Window<T> source) const {
-    tile::load_async<tile::warp_size>(target, source, tile::lane_index());
+    tile::load_pieces_async<tile::warp_size>(target, source, tile::lane_index());
   }
 
   template <bool WithOutput>
   TEGULA_DEVICE void fetch_group(int stage, int first, int end) const {
     const int thread = tile::thread_index();
-    if (first < end) {
-      tile::load_async<block_threads>(Tiles::b_tile(stage), window(p_.B, of_B, first, end), thread);
-      if constexpr (WithOutput)
-        tile::load_async<block_threads>(Tiles::c_tile(stage), window(p_.C, of_C, first, end), thread);
+    tile::load_pieces_async<block_threads>(Tiles::b_tile(stage), window(p_.B, of_B, first, end), thread);
+    if constexpr (WithOutput) {
+      tile::load_pieces_async<block_threads>(Tiles::c_tile(stage), window(p_.C, of_C, first, end), thread);
     }
-    tile::commit_copies();
   }
 
-  /// Lanes past the chunk's end get its last token's bits, so that there is no branch.
-  [[nodiscard]] TEGULA_DEVICE uint32_t load_dt(int first, int end) const {
-    const int64_t offset = starts().load(of_dt) + p_.dt.offset(0, smaller(first + tile::lane_index() % chunk, end - 1));
-    return p_.dt.dtype == DType::f32 ? tile::load_global(p_.dt.at<uint32_t>() + offset)
-                                     : tile::load_global(p_.dt.at<uint16_t>() + offset);
-  }
-
-  /// A lane for each token. Those past `count` have no step, and so no decay.
-  [[nodiscard]] TEGULA_DEVICE Token weigh(float dt, int count) const {
-    const bool exists = tile::lane_index() < count;
-    const float step = p_.step_rule(dt + bias_);
-    const float sum = tile::prefix_sum(exists ? log2_decay(step, a_) : 0.0F);
-    return {exists ? step : 0.0F, sum, tile::shuffle(sum, chunk - 1)};
-  }
-
-  TEGULA_DEVICE void share_weights(Token token) const {
-    if (const int t = tile::lane_index(); t < chunk) {
-      steps().store(t, token.step);
-      sums().store(t, token.sum);
-      intakes().store(t, token.step * power_of_two(token.total - token.sum));
-    }
-    tile::sync_warp();
-  }
-
-  /// Each warp works out one square of C B^T. One of them is not needed, but a branch would save no time.
-  TEGULA_DEVICE void share_scores(int stage) const {
-    const int i = warp_ / 2;
-    const int j = warp_ % 2;
-    Square scores{};
-    TEGULA_UNROLL
-    for (int n = 0; n < Size; n += square) {
-      SquareFactor c;
-      SquareFactor b;
-      load(c, Tiles::c_tile(stage).template part<square, Size>(square * i, 0), 0, n);
-      load_right(b, Tiles::b_tile(stage).template part<square, Size>(square * j, 0), 0, n);
-      mma(scores, c, b);
-    }
-    stash(Tiles::scores(i, j), scores);
-  }
-
-  /// out = C state^T, in the unit that is returned.
-  TEGULA_DEVICE float read_state(Half (&out)[2], int stage, float unit) {
-    const float range =
-        range_of<T>([&](auto visit) { state_.for_each_part([&](Part& part, int) { for_each(part, visit); }); }, unit);
-    const float factor = needs_scaling<T> ? unit * inverse_of_scale(range) : 1;
-    state_.for_each_part([&](Part& part, int n) {
-      tile::Operand<T, channels, square> rounded;
-      generate(rounded, [&](Row row, Column column) { return part(row, column) * factor; });
-      TEGULA_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        SquareFactor c;
-        load(c, Tiles::c_tile(stage), square * i, n);
-        mma(out[i], c, rounded);
-      }
-    });
-    return range;
-  }
-
-  /// Multiplies the state's registers by `decay`, and adds the chunk's tokens. Gives the registers' new unit.
-  TEGULA_DEVICE float update_state(OwnTile x, GroupTile B, float decay) {
-    tile::Operand<T, channels, chunk> inputs;
+  /// Each token's x times its intake, in the unit that is returned.
+  TEGULA_DEVICE float weigh(Weighted& weighted, OwnTile x, Weights weights) const {
     tile::PerColumn<chunk> intake;
-    tile::Accumulator<channels, chunk> weighted;
-    load(inputs, transposed(x));
-    load(intake, intakes());
-    for_each(weighted, [&](Row p, Column s, float& value) { value = inputs(p, s) * intake[s]; });
-    const float unit = range_of<T>([&](auto visit) { for_each(weighted, visit); });
-    const float inverse = needs_scaling<T> ? inverse_of_scale(unit) : 1;
-    generate(inputs, [&](Row p, Column s) { return weighted(p, s) * inverse; });
-    decay *= inverse;
-    state_.for_each_part([&](Part& part, int n) {
-      tile::Operand<T, square, chunk> b;
-      load_right(b, transposed(B), n, 0);
-      for_each(part, [&](Row, Column, float& value) { value *= decay; });
-      mma(part, inputs, b);
-    });
+    tile::Accumulator<channels, chunk> exact;
+    load(weighted, transposed(x));
+    load(intake, weights.intakes());
+    for_each(exact, [&](Row p, Column s, float& value) { value = weighted(p, s) * intake[s]; });
+    const float unit = range_of<T>([&](auto visit) { for_each(exact, visit); });
+    generate(weighted, [&](Row p, Column s) { return exact(p, s) * inverse(unit); });
     return unit;
   }
 
+  /// out = C state^T, in the unit that is returned; and multiplies the state's registers by `factor`. On the way, each
+  /// warp works out one square of C B^T. One of those is not needed, but a branch would save no time.
+  TEGULA_DEVICE float read_and_scale_state(Half (&out)[2], int stage, float unit, float factor) {
+    const float out_unit =
+        range_of<T>([&](auto visit) { state_.for_each_part([&](Part& part, int) { for_each(part, visit); }); }, unit);
+    const float to_out_unit = needs_scaling<T> ? unit * inverse(out_unit) : 1;
+    const GroupTile C = Tiles::c_tile(stage);
+    const int later = warp_ / 2;
+    const int earlier = warp_ % 2;
+    Square scores{};
+    state_.for_each_part([&](Part& part, int n) {
+      SquareFactor c[3];
+      SquareFactor b;
+      load(c[0], C, 0, n);
+      load(c[1], half_of(C, 1), 0, n);
+      load(c[2], half_of(C, later), 0, n);
+      load_right(b, half_of(Tiles::b_tile(stage), earlier), 0, n);
+      tile::Operand<T, channels, square> rounded;
+      generate(rounded, [&](Row row, Column column) { return part(row, column) * to_out_unit; });
+      for_each(part, [&](Row, Column, float& value) { value *= factor; });
+      mma(out[0], c[0], rounded);
+      mma(out[1], c[1], rounded);
+      mma(scores, c[2], b);
+    });
+    stash(Tiles::scores(later, earlier), scores);
+    return out_unit;
+  }
+
+  /// Adds the chunk's tokens to half of the state's columns. Between the halves there is other work, which hides
+  /// under these products.
+  TEGULA_DEVICE void add_to_state(const Weighted& weighted, int stage, int half) {
+    state_.for_each_part([&](Part& part, int n) {
+      if (n / (Size / 2) != half) return;
+      tile::Operand<T, square, chunk> b;
+      load_right(b, transposed(Tiles::b_tile(stage)), n, 0);
+      mma(part, weighted, b);
+    });
+  }
+
   /// Square (i, j) of the mask.
-  [[nodiscard]] TEGULA_DEVICE Square mask(int i, int j) const {
+  TEGULA_DEVICE static Square mask(Weights weights, int i, int j) {
     Square scores;
     tile::PerRow<square> later;
     tile::PerColumn<square> earlier;
     tile::PerColumn<square> step;
     unstash(scores, Tiles::scores(i, j));
-    load(later, sums().from(square * i));
-    load(earlier, sums().from(square * j));
-    load(step, steps().from(square * j));
+    load(later, weights.sums().from(square * i));
+    load(earlier, weights.sums().from(square * j));
+    load(step, weights.steps.from(square * j));
     for_each(scores, [&](Row t, Column s, float& value) {
       const float weight = value * step[s] * power_of_two(later[t] - earlier[s]);
       value = j < i || s <= t ? weight : 0.0F;
@@ -313,44 +315,42 @@ class Strand {
   }
 
   /// Turns half i of C state^T into the output before its gate.
-  TEGULA_DEVICE void add_own_tokens(Half& out, float out_unit, OwnTile x, int i) const {
-    Square masks[2] = {mask(i, 0), i == 1 ? mask(1, 1) : Square{}};
+  TEGULA_DEVICE void add_own_tokens(Half& out, float out_unit, OwnTile x, Weights weights, int i) const {
+    Square masks[2] = {mask(weights, i, 0), i == 1 ? mask(weights, 1, 1) : Square{}};
     const float unit = range_of<T>([&](auto visit) {
       for_each(masks[0], visit);
       for_each(masks[1], visit);
     });
-    const float inverse = needs_scaling<T> ? inverse_of_scale(unit) : 1;
 
     tile::PerRow<square> decay;
     tile::PerColumn<channels> skip;
     tile::Operand<T, square, channels> inputs;
-    load(decay, sums().from(square * i));
+    load(decay, weights.sums().from(square * i));
     load(skip, skips());
-    load(inputs, x, square * i, 0);
-    for_each(decay, [&](Row, float& value) { value = power_of_two(value) * out_unit * inverse; });
-    for_each(out, [&](Row t, Column p, float& value) { value = value * decay[t] + skip[p] * inverse * inputs(t, p); });
+    load(inputs, half_of(x, i));
+    for_each(decay, [&](Row, float& value) { value = power_of_two(value) * out_unit * inverse(unit); });
+    for_each(out,
+             [&](Row t, Column p, float& value) { value = value * decay[t] + skip[p] * inverse(unit) * inputs(t, p); });
     TEGULA_UNROLL
     for (int j = 0; j <= i; ++j) {
-      SquareFactor weights;
+      SquareFactor rounded;
       tile::Operand<T, channels, square> earlier;
-      generate(weights, [&](Row t, Column s) { return masks[j](t, s) * inverse; });
+      generate(rounded, [&](Row t, Column s) { return masks[j](t, s) * inverse(unit); });
       load_right(earlier, transposed(x), 0, square * j);
-      mma(out, weights, earlier);
+      mma(out, rounded, earlier);
     }
     for_each(out, [&](Row, Column, float& value) { value *= unit; });
   }
 
   /// The output leaves through x's tile, so that it is written in whole sectors.
-  TEGULA_DEVICE void finish(Half (&out)[2], float out_unit, OwnTile x, int first, int end) const {
-    TEGULA_UNROLL
-    for (int i = 0; i < 2; ++i) add_own_tokens(out[i], out_unit, x, i);
+  TEGULA_DEVICE void write_output(Half (&out)[2], OwnTile x, int first, int end) const {
     tile::Operand<T, square, channels> half;
     if (p_.z) {
-      tile::wait_copies<2>();
+      tile::wait_copies<1>();
       tile::sync_warp();
       TEGULA_UNROLL
       for (int i = 0; i < 2; ++i) {
-        load(half, layout_.own(warp_, 2), square * i, 0);
+        load(half, half_of(layout_.z_tile(warp_), i));
         for_each(out[i], [&](Row t, Column p, float& value) { value *= silu(half(t, p)); });
       }
     }
@@ -358,10 +358,10 @@ class Strand {
     TEGULA_UNROLL
     for (int i = 0; i < 2; ++i) {
       convert(half, out[i]);
-      store(x, half, square * i, 0);
+      store(half_of(x, i), half);
     }
     tile::sync_warp();
-    tile::store<tile::warp_size>(window(p_.out, of_out, first, end), x, tile::lane_index());
+    tile::store_pieces<tile::warp_size>(window(p_.out, of_out, first, end), x, tile::lane_index());
   }
 
   const Problem& p_;
@@ -369,8 +369,6 @@ class Strand {
   int warp_;
   Place place_;
   float* handed_;
-  float a_;
-  float bias_;
   OwnState state_;
 };
 
