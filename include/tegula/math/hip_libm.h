@@ -1,8 +1,6 @@
 // The C library's functions that kernels use, for HIP. The compiler expands each of them itself, so a build needs none
-// of ROCm's device libraries.
+// of ROCm's device libraries. This is the end of qualifiers.h, which alone includes it.
 #pragma once
-
-#include "tegula/math/qualifiers.h"
 
 namespace tegula {
 
