@@ -1,15 +1,19 @@
 # Each target sets up what it needs: a virtual environment in .venv, and one incremental build in build/.
 PYTHON ?= python3
+OWN_PYTHON := $(shell command -v $(PYTHON))
 VENV := .venv
+BUILD := build
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 CXX_FILES = $(shell find include src tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 # $(call configure,ON) adds the tests, which need GoogleTest. Switching rebuilds nothing.
-configure = cmake -S . -B build -G Ninja --log-level=WARNING -DTEGULA_PYTHON=ON -DTEGULA_TESTS=$(1) \
+# It also links the package, which is installed in place, to this build's library.
+configure = ln -sf ../../$(BUILD)/_native.so python/tegula/_native.so && \
+	cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DTEGULA_PYTHON=ON -DTEGULA_TESTS=$(1) \
 	-DPython_EXECUTABLE=$(abspath $(VENV))/bin/python $(CMAKE_ARGS)
 
-.PHONY: demo bench test lint format library wheel clean
+.PHONY: demo bench test test-amd test-rocm lint format library wheel clean
 .NOTPARALLEL:
 
 demo: library
@@ -24,11 +28,41 @@ test: $(VENV)/run.stamp $(VENV)/test.stamp
 	ctest --test-dir build --output-on-failure
 	pytest
 
+# Without an AMD GPU or ROCm: builds for all three chips with Debian's clang, checks their code, and emulates each.
+LLVM := /usr/lib/llvm-22/bin
+AMD_PACKAGES := clang-22 clang-tools-22 lld-22 llvm-22 libclang-rt-22-dev libamdhip64-dev libgtest-dev
+test-amd: BUILD := build-amd
+test-amd: $(VENV)/run.stamp $(VENV)/test.stamp
+	dpkg --status $(AMD_PACKAGES) >/dev/null 2>&1 || $(if $(filter 0,$(shell id -u)),,sudo) \
+		sh -c 'apt-get update --quiet && apt-get install --quiet --yes --no-install-recommends $(AMD_PACKAGES)'
+	$(call configure,ON) -DTEGULA_HIP=ON -DTEGULA_HIP_COMPILER=$(LLVM)/clang++
+	cmake --build $(BUILD) --target amd_tests
+	python tools/check_amd.py $(BUILD)/hip/src --llvm $(LLVM)
+	ctest --test-dir $(BUILD) --output-on-failure --label-regex amd
+	printf '%s\n' gfx90a gfx942 gfx950 hygon | xargs -P $(shell nproc) -I {} \
+		env OMP_NUM_THREADS=1 pytest -q -p no:cacheprovider --chip={} -k 'emulated or test_devices'
+
+# On an AMD GPU: every test, in an environment that borrows the caller's PyTorch for ROCm.
+test-rocm: BUILD := build-rocm
+test-rocm: VENV := .venv-rocm
+test-rocm: export PATH := $(abspath .venv-rocm)/bin:$(PATH)
+test-rocm:
+	$(OWN_PYTHON) -c 'import torch; assert torch.version.hip and torch.cuda.is_available(), "needs ROCm PyTorch and a GPU"'
+	$(OWN_PYTHON) -m venv $(VENV)
+	$(OWN_PYTHON) -c 'import site; print(*site.getsitepackages(), sep="\n")' > $$(echo $(VENV)/lib/*/site-packages)/own.pth
+	python -m pip install --quiet 'pip>=25.1'
+	python -m pip install --group test cmake ninja numpy --editable . -C wheel.cmake=false
+	$(call configure,ON) -DTEGULA_HIP=ON
+	cmake --build $(BUILD)
+	ctest --test-dir $(BUILD) --output-on-failure
+	python -m pytest
+
 lint: $(VENV)/run.stamp $(VENV)/lint.stamp
 	@clang-format --dry-run --Werror $(CXX_FILES) && echo "clang-format: ok"
 	ruff format --check
 	ruff check
 	mypy
+	python tools/check_includes.py
 	$(call configure,ON)
 	python tools/tidy.py
 
@@ -44,14 +78,14 @@ wheel: $(VENV)/pip.stamp
 	pip wheel --no-deps --wheel-dir dist .
 
 clean:
-	rm -rf build dist python/tegula/_native.so
+	rm -rf build build-amd build-rocm dist python/tegula/_native.so
 
 $(VENV)/pip.stamp:
 	$(PYTHON) -m venv $(VENV)
 	pip install --quiet 'pip>=25.1'
 	touch $@
 
-# The package is installed in place, without its library: a link leads to the one in build/.
+# The package is installed in place, without its library.
 $(VENV)/run.stamp: pyproject.toml $(VENV)/pip.stamp
 	pip install --group run --editable . -C wheel.cmake=false
 	touch $@
@@ -59,7 +93,3 @@ $(VENV)/run.stamp: pyproject.toml $(VENV)/pip.stamp
 $(VENV)/%.stamp: pyproject.toml $(VENV)/pip.stamp
 	pip install --group $*
 	touch $@
-
-library test: python/tegula/_native.so
-python/tegula/_native.so:
-	ln -sf ../../build/_native.so $@

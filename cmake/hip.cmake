@@ -24,6 +24,8 @@ function(tegula_add_hip_sources target)
     add_custom_command(OUTPUT ${object} DEPENDS ${source} DEPFILE ${object}.d COMMENT "Building HIP object ${name}"
       COMMAND ${TEGULA_HIP_COMPILER} -x hip -std=c++20 -O3 -fPIC --offload-arch=${chips} -nogpuinc -nogpulib
         -fhip-new-launch-api -include stdlib.h "-D__host__=__attribute__((host))" "-D__device__=__attribute__((device))"
+        -fdata-sections -Xoffload-linker --gc-sections
+        -Xoffload-linker --version-script=${PROJECT_SOURCE_DIR}/cmake/hip_exports.map
         -D__HIP_PLATFORM_AMD__ -idirafter ${TEGULA_HIP_INCLUDE} -I${PROJECT_SOURCE_DIR}/include
         -I${PROJECT_SOURCE_DIR}/src -MD -MF ${object}.d -c ${source} -o ${object} VERBATIM)
     target_sources(${target} PRIVATE ${object})

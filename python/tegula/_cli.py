@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from tegula import _demo, bench, compat
+from tegula import _demo, _library, bench, compat
 from tegula._info import build_info, device_name, kernels
 
 
@@ -58,8 +58,11 @@ def _gpus() -> list[torch.device]:
 
 
 def _has_kernels(gpu: torch.device) -> bool:
-    major, minor = torch.cuda.get_device_capability(gpu)
-    return f"sm_{major}{minor}" in build_info().gpu
+    try:
+        _library.native.check_gpu(gpu.index)
+    except (RuntimeError, ValueError):
+        return False
+    return True
 
 
 def _device(name: str) -> torch.device:

@@ -25,10 +25,14 @@ ffi::Array<Strings> list_kernels() {
   return rows;
 }
 
+/// Throws if the build cannot run on a GPU.
+void check_gpu(int index) { device_info({DeviceKind::gpu, index}); }
+
 }  // namespace
 
 TEGULA_EXPORT(describe_build);
 TEGULA_EXPORT(list_kernels);
+TEGULA_EXPORT(check_gpu);
 TEGULA_EXPORT(force_portable);
 
 }  // namespace tegula::bindings

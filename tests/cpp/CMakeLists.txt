@@ -33,3 +33,23 @@ set_tests_properties(install PROPERTIES FIXTURES_SETUP installed)
 set_tests_properties(package PROPERTIES FIXTURES_REQUIRED installed)
 
 add_subdirectory(tile)
+
+if(TEGULA_CUDA)
+  add_executable(cuda_runtime_tests cuda_runtime.cpp ${PROJECT_SOURCE_DIR}/src/runtime/device/cuda.cpp)
+  target_include_directories(cuda_runtime_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  target_compile_definitions(cuda_runtime_tests PRIVATE TEGULA_TOOLKIT="13" TEGULA_CAPABILITIES=86,100)
+  target_link_libraries(cuda_runtime_tests PRIVATE tegula_options GTest::gtest_main)
+  add_test(NAME cuda_runtime COMMAND cuda_runtime_tests)
+endif()
+
+# What `make test-amd` builds. The tests that it runs have the label amd.
+if(TEGULA_HIP)
+  add_executable(hip_runtime_tests hip_runtime.cpp)
+  target_link_libraries(hip_runtime_tests PRIVATE tegula tegula_hip_options GTest::gtest_main)
+  add_test(NAME hip_runtime COMMAND hip_runtime_tests)
+  set_tests_properties(hip_runtime PROPERTIES LABELS amd)
+  if(TEGULA_PYTHON)
+    add_custom_target(amd_tests)
+    add_dependencies(amd_tests tegula_native tegula_emulated_cdna hip_runtime_tests tile_tests tile_cdna_tests)
+  endif()
+endif()

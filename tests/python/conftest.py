@@ -61,6 +61,14 @@ def pytest_configure(config):
     BACKENDS["emulated"] = replace(BACKENDS["emulated"], hopper=not (portable or config.option.chip))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Lets `-k emulated` also find the tests that take the emulator itself."""
+    for item in items:
+        if "emulator" in item.fixturenames:
+            item.extra_keyword_matches.add("emulated")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     """Skips a test that asks for a Hopper kernel by name, where there is none."""

@@ -136,8 +136,7 @@ def test_real_sizes_take_the_tuned_kernel(backend, head_dim, state, dtype):
 
 
 def assert_all_took(backend, found):
-    if backend.name != "cuda" or torch.cuda.get_device_capability() == (9, 0):
-        assert list(found) == backend.kernels("ssd_scan")
+    assert list(found) == backend.kernels("ssd_scan")
 
 
 @pytest.mark.parametrize("alignment", [1, 2, 4])

@@ -37,6 +37,7 @@ elseif(TEGULA_HIP)
   target_link_libraries(tile_cdna_tests PRIVATE GTest::gtest)
   foreach(chip gfx90a gfx942 gfx950 hygon)
     add_test(NAME tile_host_${chip} COMMAND tile_cdna_tests ${chip})
+    set_tests_properties(tile_host_${chip} PROPERTIES LABELS amd)
   endforeach()
 endif()
 

@@ -1,4 +1,6 @@
 // Copies between global and shared memory by the threads themselves.
+#include "tegula/tile/gather.h"
+
 #include "harness.h"
 
 namespace tegula::tile {
@@ -54,7 +56,8 @@ template <int Bytes, int Columns>
 struct Gather {
   using Whole = SharedTile<uint16_t, 32, Columns>;
   static constexpr int threads = 3 * warp_size;
-  static constexpr int columns = Columns - 11;
+  static constexpr int first = Bytes;
+  static constexpr int columns = Columns - 3 * Bytes / 2;
 
   const uint16_t* source;
   uint16_t* whole;
@@ -65,7 +68,7 @@ struct Gather {
     const Whole tile{shared_memory()};
     fill_tile<threads>(tile, whole);
     const auto row_at = [&](int row) { return row_of(row) < 0 ? nullptr : source + row_of(row) * Columns; };
-    gather_async<threads, Bytes>(tile.template part<24, Columns>(8, 0), row_at, columns, thread_index());
+    gather_async<threads, Bytes>(tile.template part<24, Columns>(8, 0), row_at, first, first + columns, thread_index());
     commit_copies();
     wait_copies();
     drain_tile<threads>(whole, tile);
@@ -75,13 +78,13 @@ struct Gather {
 template <int Bytes, int Columns>
 void check_gather() {
   using Kernel = Gather<Bytes, Columns>;
-  const Buffer<uint16_t> source(23 * Columns + Kernel::columns, random_bits(1));
+  const Buffer<uint16_t> source(23 * Columns + Kernel::first + Kernel::columns, random_bits(1));
   const Buffer<uint16_t> whole(32 * Columns);
   run(Kernel{source.data(), whole.data()}, {.shared_bytes = Kernel::Whole::bytes});
   for (int i = 0; i < 24 * Columns; ++i) {
     const int row = Kernel::row_of(i / Columns);
     const bool inside = row >= 0 && i % Columns < Kernel::columns;
-    ASSERT_EQ(whole[8 * Columns + i], inside ? source[row * Columns + i % Columns] : 0) << i;
+    ASSERT_EQ(whole[8 * Columns + i], inside ? source[row * Columns + Kernel::first + i % Columns] : 0) << i;
     ASSERT_EQ(whole[i % (8 * Columns)], 0xffff) << i;
   }
 }
