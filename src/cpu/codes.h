@@ -17,13 +17,6 @@ constexpr int bytes_of(int count) {
   return ceil_div(count * width_of<T>, 8);
 }
 
-template <class V>
-[[gnu::always_inline]] inline V load_unaligned(const void* source) {
-  V value;
-  std::memcpy(&value, source, sizeof value);
-  return value;
-}
-
 /// `Count` signed bytes, each in a wider integer. GCC 12 makes several steps of the portable form.
 template <class T, int Count = lanes>
 [[gnu::always_inline]] inline Vector<T, Count> sign_extend(const std::byte* source) {
@@ -167,6 +160,13 @@ template <class T>
   } else if constexpr (std::same_as<T, f16>) {
     return std::array{narrow<f16>(plain(0)), narrow<f16>(plain(1)), narrow<f16>(plain(2)), narrow<f16>(plain(3))};
   } else if constexpr (std::same_as<T, bf16>) {
+#ifdef __AVX512BF16__
+    constexpr int nan_or_subnormal = 0xa1;
+    const auto unusual = [&](int i) { return _mm512_fpclass_ps_mask(values[i], nan_or_subnormal); };
+    if (_kortestz_mask16_u8(_kor_mask16(unusual(0), unusual(1)), _kor_mask16(unusual(2), unusual(3))) != 0) [[likely]] {
+      return std::array{narrow_both(values[0], values[1]), narrow_both(values[2], values[3])};
+    }
+#endif
     const auto code = [&](int i) { return round_to_bf16(values[i]); };
     return std::array{low_halves<uint16_t>(code(0), code(1)), low_halves<uint16_t>(code(2), code(3))};
   } else {

@@ -48,6 +48,13 @@ template <class T>
   return value - Vector<T>{};
 }
 
+template <class V>
+[[gnu::always_inline]] inline V load_unaligned(const void* source) {
+  V value;
+  std::memcpy(&value, source, sizeof value);
+  return value;
+}
+
 /// 0, 1, 2 and so on.
 constexpr Integers lane_numbers = []<int... Lane>(std::integer_sequence<int, Lane...>) {
   return Integers{Lane...};
@@ -100,14 +107,18 @@ template <class V, int Side, class Mix>
 [[gnu::always_inline]] inline Floats max(Floats a, Floats b) { return a < b ? b : a; }
 [[gnu::always_inline]] inline Floats min(Floats a, Floats b) { return a > b ? b : a; }
 
-/// 2^x within 3 ulp. Results below 2^-126.5 are 0, and those above 2^127.5 are infinite.
+/// 2^x within 3 ulp. Results below 2^-126.5 may be 0, and those above 2^127.5 infinite.
 [[gnu::always_inline]] inline Floats power_of_two(Floats x) {
+#ifdef __AVX512F__
+  const Floats fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#else
   x = min(max(x, broadcast(-127.0F)), broadcast(128.0F));
 
   // Adding this rounds x to an integer, and leaves that plus the exponent's bias in the low bits.
   constexpr float rounder = 0x1.8p23F + 127;
   const Floats rounded = x + rounder;
   const Floats fraction = x - (rounded - rounder);
+#endif
 
   // The polynomial with the least relative error, 9.2e-8, among those that are exactly 1 at 0.
   Floats term = broadcast(0.00132647269F);
@@ -115,7 +126,11 @@ template <class V, int Side, class Mix>
   for (const float factor : {0.00967151266F, 0.0555073374F, 0.240222421F, 0.693146978F, 1.0F}) {
     term = term * fraction + factor;
   }
+#ifdef __AVX512F__
+  return _mm512_maskz_scalef_ps(0xffff, term, x - fraction);
+#else
   return term * std::bit_cast<Floats>(std::bit_cast<Words>(rounded) << 23);
+#endif
 }
 
 [[gnu::always_inline]] inline Floats sigmoid(Floats x) { return 1.0F / (1.0F + power_of_two(x * -log2_e)); }

@@ -7,31 +7,27 @@
 #include "cpu/pages.h"
 #include "layout/cpu_convert.h"
 #include "layout/cpu_patch.h"
+#include "layout/cpu_stream.h"
 #include "runtime/threads.h"
 
 namespace tegula::layout::inline TEGULA_CPU_LEVEL {
 namespace {
 
-struct Shape {
-  int64_t rows;
-  int64_t columns;
-};
-
 /// A patch of at most `elements`. It is as wide as it can be, unless it is transposed and must be long both ways.
-Shape patch_shape(Shape matrix, bool transposed, int64_t elements, int64_t transposed_width) {
-  const int64_t widest = transposed ? std::max(transposed_width, elements / matrix.rows / 64 * 64) : elements;
+Shape patch_shape(Shape matrix, bool transposed, int64_t elements) {
+  const int64_t widest = transposed ? std::max<int64_t>(64, elements / matrix.rows / 64 * 64) : elements;
   const int64_t columns = std::min(matrix.columns, widest);
   const int64_t rows = elements / columns;
   return {std::min(matrix.rows, rows > 64 ? rows / 64 * 64 : rows), columns};
 }
 
-/// Calls `visit(first, end, thread)` for runs of `count` parts, of about `elements` each.
+/// Calls `visit(first, end)` for runs of `count` parts, of about `elements` each.
 template <class Visit>
 void for_each_run(int64_t count, int64_t elements, Visit visit) {
   const int64_t run =
       std::clamp<int64_t>(count / (8 * thread_count()), ceil_div(1 << 14, elements), ceil_div(1 << 21, elements));
-  parallel_for(ceil_div(count, run), 0.1 * static_cast<double>(count * elements), [&](int64_t task, int thread) {
-    visit(task * run, std::min(count, (task + 1) * run), thread);
+  parallel_for(ceil_div(count, run), 0.1 * static_cast<double>(count * elements), [&](int64_t task, int /*thread*/) {
+    visit(task * run, std::min(count, (task + 1) * run));
     cpu::finish_streams();
   });
 }
@@ -49,10 +45,6 @@ void for_each_row(Patch to, Patch from, Visit visit) {
     }
     visit(to.at(row, 0), from.at(row, 0), to.columns);
   }
-}
-
-Patch dense(std::byte* memory, Patch like, int size, int padding = 0) {
-  return {memory, int64_t{like.columns} * size + padding, size, like.rows, like.columns};
 }
 
 /// Outputs that would not stay in the last cache anyway are written past it.
@@ -73,9 +65,8 @@ void copy_through(const Copy& copy, Patch to, Patch from, std::byte* buffer, boo
   const bool is_direct = to.column_stride == copy.to_size && (has_long_rows || to.is_one_run());
   if (copy.from != copy.to) {
     const Patch converted = is_direct ? to : dense(buffer, to, copy.to_size);
-    const Conversion conversion{copy.from, copy.to, streams && is_direct};
     for_each_row(converted, from, [&](std::byte* target, const std::byte* source, int64_t count) {
-      conversion.run(target, source, count);
+      convert_run(copy, target, source, count, true, streams && is_direct);
     });
     if (!is_direct) copy_patch(to, converted, copy.to_size);
   } else if (is_direct) {
@@ -88,46 +79,26 @@ void copy_through(const Copy& copy, Patch to, Patch from, std::byte* buffer, boo
   }
 }
 
+struct alignas(cpu::cache_line) CacheLine {
+  std::byte bytes[cpu::cache_line];
+};
+
 /// Takes the fastest of the indices that `rest` still holds.
 int64_t take_index(int64_t& rest, int64_t size) { return std::exchange(rest, rest / size) % size; }
 
-void run_copy(const Copy& copy, const Resources& /*resources*/) {
-  // Columns run along the target. Rows run along the source, or else they are the target's next axis.
-  const auto closest =
-      std::ranges::min_element(copy.axes(), {}, [](const Copy::Axis& axis) { return std::abs(axis.from); });
-  const bool transposed = closest != copy.axes().begin();
+/// Calls `visit(to, from, left, buffer)` from several threads, with patches that cover a copy.
+template <class Visit>
+void for_each_patch(const Copy& copy, const Copy::Axis& rows, Shape patch, int64_t buffer_bytes, Visit visit) {
   const Copy::Axis& columns = copy.axis[0];
-  const Copy::Axis& rows = transposed ? *closest : copy.axis[1];
-  const Copy::Axis& slowest = copy.axes().back();
-  if (slowest.size * slowest.to == copy.elements() * copy.to_size)
-    cpu::expect_writes(copy.target, slowest.size * slowest.to);
-  const bool streams = is_streamed(copy.elements() * (copy.from_size + copy.to_size));
-
-  // Memory is fast only for runs of several cache lines, so a large transposition goes through the second cache.
-  const bool is_large = streams && transposed && std::min(rows.size, columns.size) > 16;
-  const int patch_bytes = is_large ? 512 << 10 : 16 << 10;
-  const Shape patch = patch_shape({rows.size, columns.size}, transposed, patch_bytes / copy.from_size,
-                                  is_large ? 1024 / copy.to_size : 64);
   const Shape grid{ceil_div(rows.size, patch.rows), ceil_div(columns.size, patch.columns)};
   const int64_t matrices = copy.elements() / (rows.size * columns.size);
+  const bool rows_first = std::abs(rows.from) < std::abs(columns.from);  // Patches follow each other along the source.
 
-  const auto take_buffers = [&](cpu::Arena& arena) {
-    const int64_t bytes =
-        round_up(patch.rows * (patch.columns * (copy.from_size + copy.to_size) + cpu::cache_line), cpu::cache_line);
-    return std::pair(arena.take<std::byte>(bytes * thread_count()), bytes);
-  };
-  cpu::Arena arena;
-  take_buffers(arena);
-  const auto memory = std::make_unique_for_overwrite<std::byte[]>(arena.bytes());
-  arena = cpu::Arena(memory.get());
-  const auto [buffers, buffer_bytes] = take_buffers(arena);
-
-  const auto copy_patch_at = [&](int64_t index, std::byte* buffer) {
-    // Patches follow each other along the source.
-    const int64_t earlier = take_index(index, transposed ? grid.rows : grid.columns);
-    const int64_t later = take_index(index, transposed ? grid.columns : grid.rows);
-    const int64_t top = (transposed ? earlier : later) * patch.rows;
-    const int64_t left = (transposed ? later : earlier) * patch.columns;
+  const auto visit_at = [&](int64_t index, std::byte* buffer) {
+    const int64_t earlier = take_index(index, rows_first ? grid.rows : grid.columns);
+    const int64_t later = take_index(index, rows_first ? grid.columns : grid.rows);
+    const int64_t top = (rows_first ? earlier : later) * patch.rows;
+    const int64_t left = (rows_first ? later : earlier) * patch.columns;
     const auto height = static_cast<int>(std::min(patch.rows, rows.size - top));
     const auto breadth = static_cast<int>(std::min(patch.columns, columns.size - left));
     Patch from{copy.source.origin + top * rows.from + left * columns.from, rows.from, columns.from, height, breadth};
@@ -138,13 +109,42 @@ void run_copy(const Copy& copy, const Resources& /*resources*/) {
       from.corner += position * axis.from;
       to.corner += position * axis.to;
     }
-    copy_through(copy, to, from, buffer, streams);
+    visit(to, from, left, buffer);
   };
-  for_each_run(matrices * grid.rows * grid.columns, patch.rows * patch.columns,
-               [&](int64_t first, int64_t end, int thread) {
-                 for (int64_t index = first; index < end; ++index)
-                   copy_patch_at(index, buffers + thread * buffer_bytes);
-               });
+  for_each_run(matrices * grid.rows * grid.columns, patch.rows * patch.columns, [&](int64_t first, int64_t end) {
+    const auto buffer = std::make_unique_for_overwrite<CacheLine[]>(ceil_div(buffer_bytes, sizeof(CacheLine)));
+    for (int64_t index = first; index < end; ++index) visit_at(index, buffer[0].bytes);
+  });
+}
+
+void run_copy(const Copy& copy, const Resources& /*resources*/) {
+  const Copy::Axis& slowest = copy.axes().back();
+  if (slowest.size * slowest.to == copy.elements() * copy.to_size) {
+    cpu::expect_writes(copy.target, slowest.size * slowest.to);
+  }
+  const bool streams = is_streamed(copy.elements() * (copy.from_size + copy.to_size));
+
+  // Columns run along the target. Rows run along the source too, unless that would cut the target's cache lines.
+  const auto source_stride = [](const Copy::Axis& axis) { return std::abs(axis.from); };
+  const Copy::Axis& columns = copy.axis[0];
+  const Copy::Axis& closest =
+      copy.rank == 1 ? copy.axis[1] : *std::ranges::min_element(copy.axes().subspan(1), {}, source_stride);
+  const bool transposed = copy.rank > 1 && source_stride(closest) < source_stride(columns);
+  const Copy::Axis& rows = transposed || (streams && starts_rows_on_lines(copy)) ? closest : copy.axis[1];
+
+  if (streams && transposed && rows.from == copy.from_size && columns.to == copy.to_size) {
+    const StreamedTransposition plan(copy, {rows.size, columns.size});
+    for_each_patch(copy, rows, plan.region(), plan.buffer_bytes(),
+                   [&](Patch to, Patch from, int64_t left, std::byte* buffer) {
+                     plan.copy(to, from, left == 0, left + to.columns == columns.size, buffer);
+                   });
+    return;
+  }
+  const Shape patch = patch_shape({rows.size, columns.size}, transposed, (16 << 10) / copy.from_size);
+  const int64_t buffer_bytes = patch.rows * (patch.columns * (copy.from_size + copy.to_size) + cpu::cache_line);
+  for_each_patch(copy, rows, patch, buffer_bytes, [&](Patch to, Patch from, int64_t /*left*/, std::byte* buffer) {
+    copy_through(copy, to, from, buffer, streams);
+  });
 }
 
 constexpr int patch_elements = 4096;
@@ -159,14 +159,19 @@ class Buffer {
       copy_patch(dense(bits_, from, size), from, size);
       from = dense(bits_, from, size);
     }
-    convert({format, Format::f32}, floats(from, format), from, format);
+    for_each_row(floats(from, format), from, [&](std::byte* values, const std::byte* source, int64_t count) {
+      decode_run(format, reinterpret_cast<float*>(values), source, count * values_in(format), true);
+    });
   }
 
   void write(Patch to, Format format, bool streams) {
     const int size = ceil_div(width(format), 8);
     const bool is_direct = has_runs(to, size);
-    convert({Format::f32, format, streams && is_direct}, is_direct ? to : dense(bits_, to, size), floats(to, format),
-            format);
+    for_each_row(is_direct ? to : dense(bits_, to, size), floats(to, format),
+                 [&](std::byte* target, const std::byte* values, int64_t count) {
+                   encode_run(format, target, reinterpret_cast<const float*>(values), count * values_in(format),
+                              streams && is_direct);
+                 });
     if (!is_direct) copy_patch(to, dense(bits_, to, size), size);
   }
 
@@ -180,12 +185,6 @@ class Buffer {
 
   Patch floats(Patch like, Format format) {
     return dense(reinterpret_cast<std::byte*>(values_), like, sizeof(float) * values_in(format));
-  }
-
-  static void convert(Conversion conversion, Patch to, Patch from, Format format) {
-    for_each_row(to, from, [&](std::byte* target, const std::byte* source, int64_t count) {
-      conversion.run(target, source, count * values_in(format));
-    });
   }
 
   alignas(64) float values_[patch_elements];
@@ -208,7 +207,7 @@ class Regions {
   /// Regions are single patches, unless they must hold `whole_blocks`.
   Regions(const Scaled& problem, bool whole_blocks)
       : p_(problem),
-        patch_(patch_shape({p_.rows.size, p_.columns.size}, p_.is_transposed(), patch_elements, 64)),
+        patch_(patch_shape({p_.rows.size, p_.columns.size}, p_.is_transposed(), patch_elements)),
         region_(patch_) {
     const auto fit = [](int64_t length, int64_t block) { return std::max(block, length / block * block); };
     if (whole_blocks) region_ = {fit(patch_.rows, p_.rows.block), fit(patch_.columns, p_.columns.block)};
@@ -238,7 +237,7 @@ class Regions {
       }
       return area;
     };
-    for_each_run(count, region_.rows * region_.columns, [&](int64_t first, int64_t end, int /*thread*/) {
+    for_each_run(count, region_.rows * region_.columns, [&](int64_t first, int64_t end) {
       Buffer buffer;
       for (int64_t index = first; index < end; ++index) visit(area_at(index), buffer);
     });
@@ -350,7 +349,8 @@ void run_quantize(const Quantize& problem, const Resources& /*resources*/) {
   regions.for_each_region([&](const Area& region, Buffer& buffer) {
     if (chooses_by_region) choose_scales(problem, regions, region, buffer);
     regions.for_each_patch(region, [&](const Area& patch) {
-      buffer.read(regions.values(patch), problem.value_format);
+      const bool is_buffered = chooses_by_region && patch.shape == region.shape;
+      if (!is_buffered) buffer.read(regions.values(patch), problem.value_format);
       regions.for_each_stretch(patch, buffer, [&](std::span<float> values, int64_t row, int64_t column) {
         const Unscale unscale(problem.scales.read(regions.scale(patch, row, column)));
         for (float& value : values) value = unscale(value);

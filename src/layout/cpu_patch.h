@@ -8,6 +8,13 @@
 
 namespace tegula::layout::inline TEGULA_CPU_LEVEL {
 
+struct Shape {
+  int64_t rows;
+  int64_t columns;
+
+  bool operator==(const Shape&) const = default;
+};
+
 struct Patch {
   std::byte* corner;
   int64_t row_stride;
@@ -22,6 +29,19 @@ struct Patch {
   }
 
   [[nodiscard]] bool is_one_run() const { return row_stride == columns * column_stride; }
+};
+
+inline Patch dense(std::byte* memory, Patch like, int size, int padding = 0) {
+  return {memory, int64_t{like.columns} * size + padding, size, like.rows, like.columns};
+}
+
+/// Work that goes on during a transposition, and that is told of each few hundred values that have been moved.
+class Background {
+ public:
+  virtual void advance(int values) = 0;
+
+ protected:
+  ~Background() = default;
 };
 
 /// A copy between the two stays the same copy.
@@ -52,7 +72,7 @@ struct Crosswise {
   static constexpr int pieces = Bytes / 16;
   static constexpr int piece_side = 16 / Size;
 
-  [[gnu::noinline]] static void copy(Patch to, Patch from) {
+  [[gnu::noinline]] static void copy(Patch to, Patch from, Background* background) {
     if constexpr (pieces == 1) {
       if (to.rows < side || to.columns < side) {
         copy_thin(to, from);
@@ -62,45 +82,41 @@ struct Crosswise {
     const int rows = to.rows / side * side;
     const int columns = to.columns / side * side;
     for (int column = 0; column < columns && rows > 0; column += side) {
-      // The source's next strip is fetched in the order in which it lies.
-      int ahead = column + side;
-      int offset = 0;
-      const auto prefetch = [&] {
-        if (pieces == 1 && cpu::lanes > 4) return;
-        cpu::prefetch(address_of(from.corner) + ahead * from.column_stride + offset);
-        offset += Bytes;
-        if (offset == rows * Size) offset = 0, ++ahead;
-      };
       for (int row = 0; row < rows; row += side) {
-        square([&](int i) { return prefetch(), cpu::load_unaligned<Line>(from.at(row, column + i)); },
-               [&](int i, auto line) { std::memcpy(to.at(row + i, column), &line, Bytes); });
+        square(to.at(row, column), to.row_stride, from.at(row, column), from.column_stride, background);
       }
     }
     const auto copy_rest = [&](int row, int column, int height, int breadth) {
       if (height == 0 || breadth == 0) return;
-      constexpr auto narrower = pieces > 1 ? Crosswise<Size, 16>::copy : copy_elements<Size>;
-      narrower(to.part(row, column, height, breadth), from.part(row, column, height, breadth));
+      const Patch target = to.part(row, column, height, breadth);
+      const Patch source = from.part(row, column, height, breadth);
+      if constexpr (pieces > 1) {
+        Crosswise<Size, 16>::copy(target, source, background);
+      } else {
+        copy_elements<Size>(target, source);
+      }
     };
     copy_rest(0, columns, rows, to.columns - columns);
     copy_rest(rows, 0, to.rows - rows, to.columns);
   }
 
  private:
-  // Transposes within pieces of 16 bytes, and then the pieces.
-  template <class Load, class Store>
-  [[gnu::always_inline]] static void square(Load load, Store store) {
+  // Transposes within pieces of 16 bytes, and then the pieces. Inlined, it would keep a pointer for every line.
+  [[gnu::noinline]] static void square(std::byte* to, int64_t to_stride, const std::byte* from, int64_t from_stride,
+                                       Background* background = nullptr) {
     Line lines[pieces][piece_side];
 #pragma GCC unroll 1
     for (int piece = 0; piece < pieces; ++piece) {
       Line own[piece_side];
 #pragma GCC unroll 16
-      for (int i = 0; i < piece_side; ++i) own[i] = load(piece * piece_side + i);
+      for (int i = 0; i < piece_side; ++i, from += from_stride) own[i] = cpu::load_unaligned<Line>(from);
       cpu::transpose_square(own, [](auto part, Line a, Line b) { return cpu::interleave<part, 16>(a, b); });
 #pragma GCC unroll 16
       for (int i = 0; i < piece_side; ++i) lines[piece][i] = own[i];
+      if (background != nullptr) background->advance(piece_side * side);
     }
-#pragma GCC unroll 16
-    for (int i = 0; i < piece_side; ++i) {
+#pragma GCC unroll 2
+    for (int i = 0; i < piece_side; ++i, to += to_stride) {
       Pieces across[pieces];
 #pragma GCC unroll 4
       for (int piece = 0; piece < pieces; ++piece) across[piece] = std::bit_cast<Pieces>(lines[piece][i]);
@@ -111,35 +127,60 @@ struct Crosswise {
         });
       }
 #pragma GCC unroll 4
-      for (int piece = 0; piece < pieces; ++piece) store(piece * piece_side + i, across[piece]);
+      for (int piece = 0; piece < pieces; ++piece)
+        std::memcpy(to + piece * piece_side * to_stride, &across[piece], Bytes);
     }
   }
 
-  // Where lines that are shorter than a vector lie end to end, as an image's channels do, vectors overlap the lines
-  // that follow. So the last few are left to single elements.
+  // Lines that are shorter than a vector often lie end to end, as an image's channels do.
   static void copy_thin(Patch to, Patch from) {
+    if (to.columns > 1 && to.columns < side && to.is_one_run()) {
+      copy_planes<true>(to, from);
+    } else if (to.rows > 1 && to.rows < side && from.column_stride == to.rows * Size) {
+      transpose_both(to, from);
+      copy_planes<false>(to, from);
+    } else {
+      copy_elements<Size>(to, from);
+    }
+  }
+
+  // A plane is a column. With more than a few, squares overlap the lines that follow, so the last are left to elements.
+  template <bool Joins>
+  static void copy_planes(Patch to, Patch from) {
+    const int planes = to.columns;
+    if (planes <= 4) {
+      const auto run = planes == 2 ? weave<2, Joins> : planes == 3 ? weave<3, Joins> : weave<4, Joins>;
+      run(to.corner, from.corner, (Joins ? from : to).column_stride, to.rows);
+      return;
+    }
+    std::byte lines[side][Bytes] = {};
     int row = 0;
-    int column = 0;
-    if (to.columns < side && to.is_one_run()) {
-      for (; row + 2 * side <= to.rows; row += side) {
-        square([&](int i) { return cpu::load_unaligned<Line>(from.at(row, std::min(i, to.columns - 1))); },
-               [&](int i, auto line) { std::memcpy(to.at(row + i, 0), &line, Bytes); });
-      }
-    } else if (to.rows < side && from.column_stride == to.rows * Size) {
-      for (; column + 2 * side <= to.columns; column += side) {
-        square([&](int i) { return cpu::load_unaligned<Line>(from.at(0, column + i)); },
-               [&](int i, auto line) {
-                 if (i < to.rows) std::memcpy(to.at(i, column), &line, Bytes);
-               });
+    for (; row + 2 * side <= to.rows; row += side) {
+      for (int i = 0; Joins && i < planes; ++i) std::memcpy(lines[i], from.at(row, i), Bytes);
+      Joins ? square(to.at(row, 0), to.row_stride, &lines[0][0], Bytes)
+            : square(&lines[0][0], Bytes, from.at(row, 0), from.row_stride);
+      for (int i = 0; !Joins && i < planes; ++i) std::memcpy(to.at(row, i), lines[i], Bytes);
+    }
+    copy_elements<Size>(to.part(row, 0, to.rows - row, planes), from.part(row, 0, to.rows - row, planes));
+  }
+
+  // Joins planes that are `stride` apart into one run, or parts it into them. Compilers vectorize this.
+  template <int Count, bool Joins>
+  [[gnu::noinline]] static void weave(std::byte* to, const std::byte* from, int64_t stride, int64_t length) {
+#pragma GCC ivdep
+    for (int64_t i = 0; i < length; ++i) {
+#pragma GCC unroll 4
+      for (int plane = 0; plane < Count; ++plane) {
+        const int64_t joined = (i * Count + plane) * Size;
+        const int64_t apart = plane * stride + i * Size;
+        std::memcpy(to + (Joins ? joined : apart), from + (Joins ? apart : joined), Size);
       }
     }
-    copy_elements<Size>(to.part(row, column, to.rows - row, to.columns - column),
-                        from.part(row, column, to.rows - row, to.columns - column));
   }
 };
 
 /// Copies the bits of elements of `size` bytes between patches of one shape.
-inline void copy_patch(Patch to, Patch from, int size) {
+inline void copy_patch(Patch to, Patch from, int size, Background* background = nullptr) {
   const int64_t row_bytes = int64_t{to.columns} * size;
   if (to.column_stride == size && from.column_stride == size && row_bytes >= 16) {
     for (int row = 0; row < to.rows; ++row) std::memcpy(to.at(row, 0), from.at(row, 0), row_bytes);
@@ -148,7 +189,7 @@ inline void copy_patch(Patch to, Patch from, int size) {
   if (to.column_stride != size) transpose_both(to, from);
   const bool crosswise = to.column_stride == size && from.row_stride == size;
   with_size(size, [&]<int Size>() {
-    crosswise ? Crosswise<Size, sizeof(cpu::Floats)>::copy(to, from) : copy_elements<Size>(to, from);
+    crosswise ? Crosswise<Size, sizeof(cpu::Floats)>::copy(to, from, background) : copy_elements<Size>(to, from);
   });
 }
 

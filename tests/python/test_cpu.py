@@ -99,7 +99,6 @@ def test_decode_runs_in_waves(kernel):
     torch.testing.assert_close(lse.double(), expected_lse, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("kernel", LEVELS)
 @pytest.mark.parametrize(
     ("shape", "dims", "source", "target"),
     [
@@ -109,16 +108,60 @@ def test_decode_runs_in_waves(kernel):
         ((2100, 2101), (0, 1), torch.float32, torch.bfloat16),
         ((2, 3, 1100003), (0, 2, 1), torch.float16, torch.float16),
         ((2, 1100003, 3), (0, 2, 1), torch.float16, torch.float16),
+        ((2, 6, 550003), (0, 2, 1), torch.float16, torch.float16),
+        ((1100003, 7), (1, 0), torch.int8, torch.bfloat16),
+        ((17001, 301), (1, 0), torch.float32, torch.int8),
+        ((70, 40, 1501), (0, 2, 1), torch.float32, torch.bfloat16),
+        ((1700, 30, 128), (1, 0, 2), torch.bfloat16, torch.bfloat16),
     ],
 )
-def test_large_copies_go_past_the_caches(kernel, shape, dims, source, target):
-    # The output starts off a cache line, between elements that must stay as they are.
-    x = torch.randint(-127, 128, shape, dtype=torch.int8).to(source)
-    memory = torch.full((x.numel() + 67,), 777, dtype=target)
-    out = tegula.permute(x, dims, out=memory[3:-64].view(x.permute(dims).shape), kernel=kernel)
-    assert torch.equal(out, x.permute(dims).to(target))
-    assert (memory[:3] == 777).all()
-    assert (memory[-64:] == 777).all()
+@pytest.mark.parametrize("offset", [3, 64])
+def test_large_copies_go_past_the_caches(shape, dims, source, target, offset):
+    # The output starts on or off a cache line, between elements that must stay as they are.
+    x = torch.randint(-127, 127, shape, dtype=torch.int8).to(source)
+    expected = x.permute(dims).to(target).contiguous()
+    for kernel in LEVELS:
+        memory = torch.full((offset + x.numel() + 64,), 127, dtype=target)
+        out = tegula.permute(x, dims, out=memory[offset:-64].view(expected.shape), kernel=kernel)
+        assert torch.equal(out, expected), kernel
+        assert (memory[:offset] == 127).all(), kernel
+        assert (memory[-64:] == 127).all(), kernel
+
+
+@pytest.mark.parametrize("kernel", LEVELS)
+@pytest.mark.parametrize("operation", ["causal_conv", "rms_norm"])
+def test_sums_over_tokens_have_one_order(kernel, operation):
+    x = torch.randn(2, 700, 600, requires_grad=True)
+    weight = torch.randn((600, 4) if operation == "causal_conv" else 600, requires_grad=True)
+    bias = torch.randn(600, requires_grad=True)
+    dout = torch.randn_like(x)
+
+    def both_passes():
+        out = getattr(tegula, operation)(x, weight, bias, kernel=kernel)
+        return out, *torch.autograd.grad(out, (x, weight, bias), dout)
+
+    on_any_threads(both_passes)
+
+
+@pytest.mark.parametrize("kernel", LEVELS)
+def test_steps_and_quantization_do_not_depend_on_threads(kernel):
+    scan = scan_inputs(1, 40, 64, 128, torch.bfloat16)
+    state, window = torch.randn(1, 40, 64, 128), torch.randn(16, 5000, 3)
+    x, weight = torch.randn(16, 1, 5000), torch.randn(5000, 4)
+    values = torch.randn(700, 640)
+
+    def compute():
+        states = state.clone(), window.clone()
+        outs = (
+            tegula.ssd_step(states[0], *scan, kernel=kernel),
+            tegula.causal_conv_step(states[1], x, weight, kernel=kernel),
+        )
+        quantized = [
+            tegula.quantize(values, torch.int8, block=block, kernel=kernel) for block in ("tensor", (128, 128))
+        ]
+        return states, outs, quantized
+
+    on_any_threads(compute)
 
 
 def test_the_callers_threads_keep_their_subnormals():
