@@ -74,6 +74,7 @@ template <class Word, class Panel>
 template <class Word>
 struct Matrix {
   static constexpr bool paired = std::same_as<Word, Pair>;
+  static constexpr bool has_dense_steps = true;
 
   Vector<Word>* data;
   ptrdiff_t rows;
@@ -123,7 +124,7 @@ struct Matrix {
   /// As the left and the right operand of a product.
   [[nodiscard, gnu::always_inline]] auto words(int first_row, int k) const {
     const auto* start = reinterpret_cast<const Word*>(&(*this)(first_row, k / lanes));
-    return [start](int row, ptrdiff_t step) { return start[row * lanes + step]; };
+    return [start](int row, ptrdiff_t step) { return start + row * lanes + step; };
   }
   [[nodiscard, gnu::always_inline]] auto vectors(int k, int first_panel) const {
     return [start = &(*this)(k, first_panel), stride = stride()](ptrdiff_t step, int panel) {

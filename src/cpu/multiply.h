@@ -2,7 +2,8 @@
 // of the right one.
 //
 // An operand gives a reader for `lanes` steps of the sum from `k`, a multiple of `lanes`. On the left that is
-// `words(first_row, k)(row, step)`, and on the right `vectors(k, first_panel)(step, panel)`.
+// `words(first_row, k)(row, step)`, an address, and on the right `vectors(k, first_panel)(step, panel)`. A left operand
+// `has_dense_steps` if the words of two steps are neighbours.
 #pragma once
 
 #include "cpu/matrix.h"
@@ -13,21 +14,23 @@ namespace tegula::cpu::inline TEGULA_CPU_LEVEL {
 /// A left matrix that is read with its axes exchanged, at no cost.
 template <class Word>
 struct Transposed {
+  static constexpr bool has_dense_steps = false;
+
   explicit Transposed(Matrix<Word> matrix) : matrix(matrix) {}
 
   [[nodiscard, gnu::always_inline]] auto words(int first_row, int k) const {
     const auto* start = reinterpret_cast<const Word*>(&matrix(k, first_row / lanes)) + first_row % lanes;
-    return [start](int row, ptrdiff_t step) { return start[step * lanes + row]; };
+    return [start](int row, ptrdiff_t step) { return start + step * lanes + row; };
   }
 
   Matrix<Word> matrix;
 };
 
-[[gnu::always_inline]] inline Floats multiply_add(float left, Floats right, Floats sum) { return left * right + sum; }
+[[gnu::always_inline]] inline Floats multiply_add(Floats left, Floats right, Floats sum) { return left * right + sum; }
 
 #ifdef __AVX512BF16__
-[[gnu::always_inline]] inline Floats multiply_add(Pair left, Words right, Floats sum) {
-  return _mm512_dpbf16_ps(sum, std::bit_cast<__m512bh>(right), std::bit_cast<__m512bh>(broadcast(left)));
+[[gnu::always_inline]] inline Floats multiply_add(Words left, Words right, Floats sum) {
+  return _mm512_dpbf16_ps(sum, std::bit_cast<__m512bh>(right), std::bit_cast<__m512bh>(left));
 }
 #endif
 
@@ -47,29 +50,12 @@ struct Tile {
   template <class Left, class Right>
   [[gnu::always_inline]] void add(const Left& left, const Right& right, int first, int end,
                                   Prefetcher* prefetcher = nullptr) {
-    // A narrow tile has too few sums to hide their latency, so it sums every other term apart.
-    Tile other{};
-    for (int k = first / lanes * lanes; k < end; k += lanes) {
-      Prefetcher::Sweep sweep =
-          prefetcher != nullptr ? prefetcher->next(Panels == 1 ? lanes / 2 : lanes) : Prefetcher::Sweep{};
-      const auto word = left.words(first_row, k);
-      const auto vector = right.vectors(k, first_panel);
-      const ptrdiff_t steps = std::min(lanes, end - k);
-      ptrdiff_t step = std::max(first - k, 0);
-#pragma GCC unroll 1
-      for (; Panels == 1 && step + 1 < steps; step += 2) {
-        if (prefetcher != nullptr) sweep.step();
-        add_term(word, vector, step);
-        other.add_term(word, vector, step + 1);
-      }
-#pragma GCC unroll 1
-      for (; step < steps; ++step) {
-        if (prefetcher != nullptr) sweep.step();
-        add_term(word, vector, step);
-      }
+    if constexpr (Panels == 1 && Left::has_dense_steps) {
+      add_in_twos(left, right, first, end, prefetcher);
+    } else {
+      for_each_step<1>(left, right, first, end, prefetcher,
+                       [&](auto word, auto vector, ptrdiff_t step, auto /*count*/) { add_term(word, vector, step); });
     }
-#pragma GCC unroll 16
-    for (int row = 0; Panels == 1 && row < rows; ++row) sums[row][0] += other.sums[row][0];
   }
 
   /// Calls `visit(row, panel, sum)`, down each panel in turn.
@@ -110,13 +96,67 @@ struct Tile {
   }
 
  private:
+  // Calls `visit(word, vector, step, count)`, for a constant `count` of steps: `Together`, or a last single one.
+  template <int Together, class Left, class Right, class Visit>
+  [[gnu::always_inline]] void for_each_step(const Left& left, const Right& right, int first, int end,
+                                            Prefetcher* prefetcher, Visit visit) const {
+    for (int k = first / lanes * lanes; k < end; k += lanes) {
+      Prefetcher::Sweep sweep = prefetcher != nullptr ? prefetcher->next(lanes / Together) : Prefetcher::Sweep{};
+      const auto word = left.words(first_row, k);
+      const auto vector = right.vectors(k, first_panel);
+      const ptrdiff_t steps = std::min(lanes, end - k);
+      ptrdiff_t step = std::max(first - k, 0);
+#pragma GCC unroll 1
+      for (; step + Together <= steps; step += Together) {
+        if (prefetcher != nullptr) sweep.step();
+        visit(word, vector, step, std::integral_constant<int, Together>());
+      }
+      if (Together > 1 && step < steps) [[unlikely]]
+        visit(word, vector, step, std::integral_constant<int, 1>());
+    }
+  }
+
+  // A narrow tile has too few sums to hide their latency, and would load a word for each. So it takes two steps at
+  // once, in alternate lanes of a tile twice as wide.
+  template <class Left, class Right>
+  [[gnu::always_inline]] void add_in_twos(const Left& left, const Right& right, int first, int end,
+                                          Prefetcher* prefetcher) {
+    Floats lower[rows];
+    Floats upper[rows];
+#pragma GCC unroll 16
+    for (int row = 0; row < rows; ++row) {
+      lower[row] = interleave<0, 16>(sums[row][0], Floats{});
+      upper[row] = interleave<1, 16>(sums[row][0], Floats{});
+    }
+    for_each_step<2>(left, right, first, end, prefetcher, [&](auto word, auto vector, ptrdiff_t step, auto count) {
+      using Values = decltype(vector(0, 0));
+      using Bits = std::conditional_t<count == 2, uint64_t, uint32_t>;
+      const Values second = count == 2 ? vector(step + 1, 0) : Values{};
+      const Values low = interleave<0, 16>(vector(step, 0), second);
+      const Values high = interleave<1, 16>(vector(step, 0), second);
+#pragma GCC unroll 16
+      for (int row = 0; row < rows; ++row) {
+        const auto words = std::bit_cast<Values>(Vector<uint64_t, lanes / 2>{} | load_unaligned<Bits>(word(row, step)));
+        lower[row] = multiply_add(words, low, lower[row]);
+        upper[row] = multiply_add(words, high, upper[row]);
+      }
+    });
+    constexpr auto even = [](int i) { return i / 4 * 4 + i % 2 * 2 + i / 2 % 2 * lanes; };
+    constexpr auto odd = [](int i) { return decltype(even){}(i) + 1; };
+#pragma GCC unroll 16
+    for (int row = 0; row < rows; ++row)
+      sums[row][0] = shuffle(lower[row], upper[row], even) + shuffle(lower[row], upper[row], odd);
+  }
+
   template <class LeftWord, class RightVector>
   [[gnu::always_inline]] void add_term(LeftWord word, RightVector vector, ptrdiff_t step) {
+    using Word = std::remove_cvref_t<decltype(vector(0, 0)[0])>;
 #pragma GCC unroll 16
     for (int row = 0; row < rows; ++row) {
 #pragma GCC unroll 4
       for (int panel = 0; panel < Panels; ++panel) {
-        sums[row][panel] = multiply_add(word(row, step), vector(step, panel), sums[row][panel]);
+        sums[row][panel] =
+            multiply_add(broadcast(load_unaligned<Word>(word(row, step))), vector(step, panel), sums[row][panel]);
       }
     }
   }

@@ -71,7 +71,7 @@ class Prefetcher {
   }
 
  private:
-  static constexpr int capacity = 128;
+  static constexpr int capacity = 256;
   static constexpr ptrdiff_t range_stride = 48;  // Slow enough that requests to memory do not queue up.
   static constexpr size_t page = 4096;
 

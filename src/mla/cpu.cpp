@@ -2,6 +2,7 @@
 // the pieces in order, so results depend on neither the thread count nor the other requests. Pieces run in waves that
 // reuse one set of partial results.
 #include <algorithm>
+#include <atomic>
 #include <span>
 #include <vector>
 
@@ -18,12 +19,6 @@ constexpr int merged_rows = cpu::Tile<1>::rows;  // In one task.
 int keys_per_piece(int keys) {
   return round_up(std::max(std::clamp(keys / 16, 256, 512), ceil_div(keys, most_pieces)), block_keys);
 }
-
-struct Piece {
-  Rows rows;
-  int first_key;
-  int end_key;
-};
 
 /// Some rows of a block, and the pieces of the wave that belong to that block.
 struct Merge {
@@ -74,17 +69,22 @@ class Decode {
       merges_.push_back({row, static_cast<int>(pieces_.size()), pieces});
     }
     for (int piece = 0; piece < pieces; ++piece) {
-      pieces_.push_back({rows, piece * share, std::min((piece + 1) * share, keys)});
+      pieces_.push_back({rows, piece * share, std::min((piece + 1) * share, keys), &partials_[pieces_.size()]});
     }
     attend_nanoseconds_ += 0.02 * p_.value_width * round_up(rows.count, lanes) * (keys + 16);
     merge_nanoseconds_ += 0.1 * p_.value_width * rows.count * (pieces + 1);
   }
 
   void run_wave() {
-    cpu::for_each_task(std::ssize(pieces_), std::exchange(attend_nanoseconds_, 0), [&](int64_t index, int thread) {
-      const Piece& piece = pieces_[index];
-      attentions_[thread].attend(piece.rows, piece.first_key, piece.end_key, partials_[index]);
-    });
+    std::atomic<size_t> claimed = 0;
+    const auto claim = [&](bool is_early) -> const Piece* {
+      // Other threads may be free sooner for the last few.
+      if (is_early && claimed + attentions_.size() > pieces_.size()) return nullptr;
+      const size_t index = claimed++;
+      return index < pieces_.size() ? &pieces_[index] : nullptr;
+    };
+    cpu::for_each_task(std::min(std::ssize(pieces_), std::ssize(attentions_)), std::exchange(attend_nanoseconds_, 0),
+                       [&](int64_t /*index*/, int thread) { attentions_[thread].attend(claim); });
     cpu::for_each_task(std::ssize(merges_), std::exchange(merge_nanoseconds_, 0), [&](int64_t index, int /*thread*/) {
       const Merge& merge = merges_[index];
       merge_rows(pieces_[merge.first_piece].rows, merge.first_row,

@@ -43,6 +43,13 @@ struct Partial {
       : softmax(arena.take<Softmax>(block_rows)), sums(arena, most_rows(problem), padded_value_width(problem)) {}
 };
 
+struct Piece {
+  Rows rows;
+  int first_key;
+  int end_key;
+  const Partial* partial;
+};
+
 /// One thread's scratch memory, and the steps that use it.
 template <class Word>
 class Attention {
@@ -57,24 +64,41 @@ class Attention {
         scores_(arena, block_keys, most_rows(problem)),
         weights_(arena, words_for<Word>(block_keys), most_rows(problem)) {}
 
-  void attend(const Rows& rows, int first_key, int end_key, const Partial& partial) {
-    keys_.start(rows.request, rows.kv_head, first_key, end_key);
-    load_queries(rows);
-    std::fill_n(partial.softmax, block_rows, Softmax{});
-
-    const int panels = cpu::panels_for(rows.count);
-    int first = first_key;
-    for (int keys = keys_.next(); keys > 0; first += keys, keys = keys_.next()) {
-      score(keys, panels);
-      mask(rows, first, keys);
-      for (int panel = 0; panel < panels; ++panel) weigh(panel, keys, partial.softmax);
-      for (int group = 0; group < keys_.groups(); ++group)
-        add_values(rows.count, keys, group, partial.sums, first == first_key);
+  /// Takes pieces until `claim(false)` gives none. `claim(true)` asks for one a block early, to prefetch its first
+  /// keys.
+  template <class Claim>
+  void attend(Claim claim) {
+    const auto start_next = [&](bool is_early) {
+      const Piece* piece = claim(is_early);
+      if (piece != nullptr) keys_.start(piece->rows.request, piece->rows.kv_head, piece->first_key, piece->end_key);
+      return piece;
+    };
+    keys_.clear();
+    for (const Piece* next = start_next(false); next != nullptr;) {
+      const Piece* piece = next;
+      load_queries(piece->rows);
+      std::fill_n(piece->partial->softmax, block_rows, Softmax{});
+      for (int first = piece->first_key; next == piece;) {
+        const int keys = keys_.next();
+        if (!keys_.has_next()) next = start_next(true);
+        keys > 0 ? add_block(*piece, first, keys) : piece->partial->sums.clear();
+        first += keys;
+      }
+      if (next == nullptr) next = start_next(false);
     }
-    if (first == first_key) partial.sums.clear();
   }
 
  private:
+  void add_block(const Piece& piece, int first, int keys) {
+    const int panels = cpu::panels_for(piece.rows.count);
+    score(keys, panels);
+    mask(piece.rows, first, keys);
+    for (int panel = 0; panel < panels; ++panel) weigh(panel, keys, piece.partial->softmax);
+    for (int group = 0; group < keys_.groups(); ++group) {
+      add_values(piece.rows.count, keys, group, piece.partial->sums, first == piece.first_key);
+    }
+  }
+
   // A thread often takes several pieces of the same rows in turn.
   void load_queries(const Rows& rows) {
     const std::array name{rows.request.index, rows.request.first_query, rows.kv_head, rows.first};
@@ -147,6 +171,7 @@ class Attention {
         rows, group * panels, (group + 1) * panels,
         [sums, is_first, weights = cpu::Transposed(weights_), values = keys_.latent(), depth = words_for<Word>(keys),
          prefetcher = keys_.prefetcher(), factors = &factors_[0]](auto& tile) {
+          tile.for_each([&](int row, int panel, Floats /*sum*/) { __builtin_prefetch(&sums(row, panel)); });
           tile.add(weights, values, 0, depth, prefetcher);
           if (!is_first)
             tile.for_each([&](int row, int panel, Floats& sum) { sum += factors[row] * sums(row, panel); });

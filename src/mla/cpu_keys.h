@@ -19,7 +19,7 @@ using cpu::lanes;
 using cpu::Matrix;
 using cpu::words_for;
 
-constexpr int block_keys = 64;
+constexpr int block_keys = 128;
 
 /// The values are padded to whole tiles.
 inline int padded_value_width(const Problem& p) { return round_up(p.value_width, cpu::wide_panels * lanes); }
@@ -27,11 +27,13 @@ inline int padded_value_width(const Problem& p) { return round_up(p.value_width,
 /// [key, column]. As a left operand, its words run along the columns, and as a right one down the keys.
 template <class Word>
 struct KeyMatrix {
+  static constexpr bool has_dense_steps = true;
+
   const std::byte* const* rows;
 
   [[nodiscard, gnu::always_inline]] auto words(int first_row, int k) const {
     return [keys = rows + first_row, offset = ptrdiff_t{k}](int row, ptrdiff_t step) {
-      return cpu::load_unaligned<Word>(keys[row] + (offset + step) * sizeof(Word));
+      return keys[row] + (offset + step) * sizeof(Word);
     };
   }
 
@@ -84,17 +86,24 @@ class Keys {
   [[nodiscard]] KeyMatrix<Word> rope() const { return {rope_}; }
   [[nodiscard]] cpu::Prefetcher* prefetcher() { return &prefetcher_; }
 
+  /// Comes before all other use of the scratch memory.
+  void clear() const {
+    std::fill_n(zeros(), row_vectors_, cpu::Vector<Word>{});
+    std::fill_n(scales_, groups() * block_keys, 1.0F);
+  }
+
+  /// Names the keys that `next` goes on with. The current block stays as it is.
   void start(const Request& request, int kv_head, int first_key, int end_key) {
     request_ = request;
     kv_head_ = kv_head;
     next_key_ = first_key;
     end_key_ = end_key;
-    std::fill_n(zeros(), row_vectors_, cpu::Vector<Word>{});
-    std::fill_n(scales_, groups() * block_keys, 1.0F);
     with_format([&]<class Format>() { find_upcoming<Format>(); });
   }
 
-  /// Moves to the next block, and gives its size, or 0 at the end. Ignored keys are left out. Rows of zeros fill it.
+  [[nodiscard]] bool has_next() const { return upcoming_count_ > 0; }
+
+  /// Moves to the next block, and gives its size. Ignored keys are left out. Rows of zeros fill it.
   int next() {
     const int count = upcoming_count_;
     with_format([&]<class Format>() {
