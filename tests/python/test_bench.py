@@ -88,6 +88,17 @@ def test_rows_have_distinct_names_and_can_be_filtered(device):
     assert {name[:3] for name in chosen} == {"mla", "ssd"}
 
 
+@pytest.mark.parametrize("name", ["ssd/mamba2-130m", "mla/v3-tp8-single", "conv/mamba2-130m", "norm/mamba2-130m"])
+def test_plain_pytorch_computes_what_tegula_does(name):
+    (row,) = bench.rows("cpu", name)
+    inputs = row.inputs()
+    ours = row.prepare(inputs)()
+    expected = (ours[0] if isinstance(ours, tuple) else ours).flatten().float()
+    assert row.peers
+    for title, prepare in row.peers.items():
+        assert (prepare(inputs)().flatten() - expected).norm() < 0.02 * expected.norm(), title
+
+
 def test_only_real_packages_are_peers():
     assert bench.import_peer("json") is json
     assert bench.import_peer("no_such_package") is None

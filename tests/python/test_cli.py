@@ -56,7 +56,7 @@ def test_bench_prints_json_apart_from_its_progress(capsys):
     assert main(["bench", name, "--device", "cpu", "--json"]) == 0
     printed = capsys.readouterr()
     row = json.loads(printed.out)["rows"][0]
-    assert (row["name"], list(row["peers_us"]), row["errors"]) == (name, ["PyTorch"], {})
+    assert (row["name"], list(row["peers_us"]), row["errors"]) == (name, ["PyTorch fp32", "PyTorch bf16"], {})
     assert name in printed.err
 
 
@@ -64,7 +64,7 @@ def test_bench_draws_us_the_peers_and_the_floor(tmp_path):
     pytest.importorskip("matplotlib")
     name, chart = _demo.JOBS["cpu"][0].row, tmp_path / "chart.svg"
     assert main(["bench", name, "--device", "cpu", "--plot", str(chart)]) == 0
-    assert {name, "tegula", "PyTorch", "floor"} <= set(re.findall("<!-- (.*) -->", chart.read_text()))
+    assert {name, "tegula", "PyTorch bf16", "floor"} <= set(re.findall("<!-- (.*) -->", chart.read_text()))
 
 
 def test_bench_refuses_a_chart_that_it_cannot_write_before_it_runs(capsys):

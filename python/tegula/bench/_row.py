@@ -16,6 +16,9 @@ from tegula.bench import operations
 Call = Callable[..., object]
 """One whole public call, with its arguments bound. tegula's own calls also take `kernel=`."""
 
+PYTORCH_PEERS = {"PyTorch fp32": torch.float32, "PyTorch bf16": torch.bfloat16}
+"""The columns of plain PyTorch on a CPU, and the types of their products. Which is faster depends on the processor."""
+
 
 @dataclass(frozen=True)
 class Work:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tegula.bench import Call, Row, Work
 from tegula.conv import causal_conv, causal_conv_step
@@ -44,7 +45,13 @@ def _row(device: torch.device, model: str, shape: tuple[int, int, int], trains: 
 
     size = 2 * shape[0] * shape[1] * shape[2]
     work = Work(3 * size, 2 * size) if trains else Work(size, size)
-    return Row(f"{model} {shape[0]}x{shape[1]}", work, partial(_inputs, device, *shape), prepare)
+    peers = {"PyTorch bf16": lambda made: partial(_pytorch, *made)} if device.type == "cpu" and not trains else {}
+    return Row(f"{model} {shape[0]}x{shape[1]}", work, partial(_inputs, device, *shape), prepare, peers)
+
+
+def _pytorch(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    sums = functional.conv1d(x.mT, weight[:, None], bias, padding=WIDTH - 1, groups=len(weight))
+    return functional.silu(sums[..., : x.shape[1]]).mT
 
 
 def _step_row(device: torch.device, batch: int, channels: int) -> Row:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tegula.bench import Call, Row, Work, import_peer
+from tegula.bench._row import PYTORCH_PEERS
 from tegula.mla import mla_decode, mla_schedule
 from tegula.mla_cache import MlaCache
 
@@ -103,9 +104,9 @@ class Shape:
         parts = (*q.flatten(0, 1).split(widths, -1), *cache.data.squeeze(2).split(widths, -1))
         return functools.partial(wrapper.run, *parts, return_lse=True)
 
-    def pytorch(self, inputs: Inputs) -> Call:
+    def pytorch(self, dtype: torch.dtype, inputs: Inputs) -> Call:
         """For one request with one query, on an unpaged copy of the cache."""
-        q, keys = inputs.q[0, 0], inputs.cache.data[inputs.table].flatten(0, 3)
+        q, keys = inputs.q[0, 0].to(dtype), inputs.cache.data[inputs.table].flatten(0, 3).to(dtype)
 
         def call() -> Tensor:
             weights: Tensor = (q @ keys.T * self.width**-0.5).softmax(-1)
@@ -115,7 +116,9 @@ class Shape:
 
     def row(self, device: torch.device) -> Row:
         plain = self.format == "plain"
-        peers: dict[str, Any] = {"PyTorch": self.pytorch} if device.type == "cpu" and plain else {}
+        peers: dict[str, Any] = {}
+        if device.type == "cpu" and plain:
+            peers = {title: functools.partial(self.pytorch, dtype) for title, dtype in PYTORCH_PEERS.items()}
         for name in ("flash_mla", "flashinfer") if device.type == "cuda" and plain else ():
             if module := import_peer(name):
                 peers[name] = functools.partial(getattr(self, name), module)
@@ -137,7 +140,7 @@ class SparseShape:
     batch: int
     topk: int
     format: str
-    peer_us: float
+    peer_us: float | None = None
     """FlashMLA, as recorded on an H100. It takes 64 or 128 heads, so 8 cost it as much as 64."""
 
     @property
@@ -258,10 +261,12 @@ _SPARSE = [
     SparseShape("sparse-prefill-h128", 128, 4096, 1, 2048, "plain", 4284.1),
 ]
 
-_CPU = [
+_CPU: list[Shape | SparseShape] = [
     Shape("v3-tp8-single", 16, 1, [8192]),
     Shape("v3-dp-single", 128, 1, [8192]),
     Shape("v3-tp8-long", 16, 1, [65536]),
+    *(Shape(f"format-{format}", 16, 1, [8192], format=format) for format in ("e4m3", "deepseek_v32", "int4")),
+    SparseShape("sparse-prefill-h64", 64, 16, 1, 2048, "plain"),
 ]
 
 

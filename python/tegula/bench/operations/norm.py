@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tegula.bench import Row, Work
 from tegula.norm import rms_norm
@@ -39,4 +40,10 @@ def _row(device: torch.device, model: str, tokens: int, channels: int, group_siz
 
     size = 2 * tokens * channels
     work = Work(5 * size, 3 * size) if trains else Work(2 * size, size)
-    return Row(f"{model} {tokens}x{channels}", work, inputs, lambda made: partial(call, *made))
+    peers = {"PyTorch bf16": lambda made: partial(_pytorch, *made[:3])} if device.type == "cpu" and not trains else {}
+    return Row(f"{model} {tokens}x{channels}", work, inputs, lambda made: partial(call, *made), peers)
+
+
+def _pytorch(x: Tensor, weight: Tensor, z: Tensor) -> Tensor:
+    """For one group."""
+    return functional.rms_norm(x * functional.silu(z), weight.shape, weight, 1e-6)

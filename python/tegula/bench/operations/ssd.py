@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tegula.bench import Call, Row, Work, import_peer
+from tegula.bench._row import PYTORCH_PEERS
 from tegula.ssd import ssd_scan, ssd_step
 
 Inputs = dict[str, Any]
@@ -79,6 +80,7 @@ def rows(device: torch.device) -> Iterator[Row]:
     if device.type == "cpu":
         yield _scan_row(device, "mamba2-130m", Shape(1, 2048, 24))
         yield _scan_row(device, "mamba2-2.7b", Shape(1, 4096, 80))
+        yield _training_row(device, "mamba2-130m", Shape(1, 2048, 24))
         yield _step_row(device, torch.float32, Shape(1, 1, 80))
         return
     yield from itertools.starmap(partial(_scan_row, device), GPU_SCANS)
@@ -122,7 +124,7 @@ def _upstream(device: torch.device, module: str, function: str, **options: Any) 
 def _scan_row(device: torch.device, model: str, shape: Shape, peer_us: float | None = None) -> Row:
     peers = _upstream(device, "ssd_combined", "mamba_chunk_scan_combined", chunk_size=256, return_final_states=True)
     if device.type == "cpu":
-        peers["PyTorch"] = lambda inputs: partial(_chunked_scan, **inputs)
+        peers = {title: partial(_chunked_scan, dtype) for title, dtype in PYTORCH_PEERS.items()}
     return Row(
         f"{model} {shape.batch}x{shape.length}",
         _scan_work(shape, shape.batch),
@@ -194,21 +196,23 @@ def _step_row(device: torch.device, dtype: torch.dtype, shape: Shape, peer_us: f
     )
 
 
-def _chunked_scan(
-    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, dt_bias: Tensor, dt_softplus: bool
-) -> Tensor:
-    """The usual plain PyTorch form, for one row and one group: batched float32 products over chunks of 64 tokens."""
-    steps = (functional.softplus(dt[0] + dt_bias) if dt_softplus else dt[0] + dt_bias).T
-    state = torch.zeros(x.shape[2], B.shape[-1], x.shape[3])
-    out = torch.empty_like(x)
-    for start in range(0, x.shape[1], 64):
-        chunk = slice(start, start + 64)
-        inputs, b, c = x[0, chunk].transpose(0, 1).float(), B[0, chunk, 0].float(), C[0, chunk, 0].float()
-        logs = (steps[:, chunk] * A[:, None]).cumsum(1)[..., None]
-        scaled = inputs * steps[:, chunk, None]
-        mixer = (logs - logs.mT).clamp_(-80, 0).exp_() * (c @ b.T).tril_()
-        out[0, chunk] = torch.baddbmm((c @ state) * logs.exp() + D[:, None, None] * inputs, mixer, scaled).transpose(
-            0, 1
-        )
-        state = state * logs[:, -1:].exp() + b.T @ (scaled * (logs[:, -1:] - logs).exp())
-    return out
+def _chunked_scan(dtype: torch.dtype, inputs: Inputs) -> Call:
+    """The usual plain PyTorch form, for one row and one group: batched products over chunks of 64 tokens."""
+    x, dt, A, B, C, D, dt_bias = (inputs[name] for name in ("x", "dt", "A", "B", "C", "D", "dt_bias"))
+
+    def call() -> Tensor:
+        steps = functional.softplus(dt[0] + dt_bias).T
+        state = torch.zeros(x.shape[2], B.shape[-1], x.shape[3])
+        out = torch.empty_like(x)
+        for start in range(0, x.shape[1], 64):
+            chunk = slice(start, start + 64)
+            values, b, c = x[0, chunk].transpose(0, 1).float(), B[0, chunk, 0].to(dtype), C[0, chunk, 0].to(dtype)
+            logs = (steps[:, chunk] * A[:, None]).cumsum(1)[..., None]
+            scaled = values * steps[:, chunk, None]
+            mixer = (logs - logs.mT).clamp_(-80, 0).exp_().mul_((c @ b.T).tril_())
+            y = torch.addcmul(D[:, None, None] * values, c @ state.to(dtype), logs.exp())
+            out[0, chunk] = y.add_(mixer.to(dtype) @ scaled.to(dtype)).transpose(0, 1)
+            state.mul_(logs[:, -1:].exp()).add_(b.T @ (scaled * (logs[:, -1:] - logs).exp()).to(dtype))
+        return out
+
+    return call
