@@ -5,7 +5,7 @@
 
 namespace tegula::ssd {
 
-constexpr int most_state = 4096;
+constexpr int most_state = 2048;  ///< With more, the GPU step outgrows 64 KB of shared memory.
 constexpr int most_step_tokens = 256;
 
 /// All sizes are positive, and every tensor has its own type and any strides.

@@ -34,7 +34,7 @@ BAD_SCANS = {
     "B must have shape [length=9, groups, state]": lambda c: {"x": c["x"][0]},
     "B must have a number of groups that divides the 4 heads, found 3": lambda c: wide(c, "B", 2, 3),
     "B must have a state of at least 1": lambda c: wide(c, "B", 3, 0),
-    "B must have at most 4096 state values": lambda c: wide(c, "B", 3, 4097),
+    "B must have at most 2048 state values": lambda c: wide(c, "B", 3, 2049),
     "C must have shape [batch=2, length=9, groups=2, state=16]": lambda c: {"C": c["C"][..., :8]},
     "D must have shape [heads=4, head_dim=16], found [4, 1]": lambda c: {"D": c["D"][:, None]},
     "z must have shape": lambda c: {"z": c["x"][:1]},

@@ -49,7 +49,7 @@ def mamba1(case):
 
 @each_state_type
 @pytest.mark.parametrize(
-    ("head_dim", "state"), [(64, 128), (80, 96), (128, 256), (32, 64), (4, 16), (7, 13), (3, 600), (9, 4096)]
+    ("head_dim", "state"), [(64, 128), (80, 96), (128, 256), (32, 64), (4, 16), (7, 13), (3, 600), (9, 2048)]
 )
 def test_sizes(backend, head_dim, state, state_type):
     heads = scaled(backend, 2, 24)
