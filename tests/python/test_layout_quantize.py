@@ -103,11 +103,13 @@ RECIPES = {
 @pytest.mark.parametrize("transpose", [False, True], ids=["plain", "transposed"])
 @pytest.mark.parametrize(("shape", "offset"), [((128, 384), 0), ((134, 262), 1)], ids=["aligned", "misaligned"])
 def test_recipes(backend, recipe, transpose, shape, offset):
+    block = RECIPES[recipe][1]
+    if block == "tensor":  # Small enough to be staged twice in 64 KB.
+        shape = (shape[0] - 96, shape[1])
     x = random_values(shape, BF16)
     ran = check_both_ways(backend, x, *RECIPES[recipe], transpose=transpose, offset=offset, pad=offset)
     if backend.name == "cpu":
         return
-    block = RECIPES[recipe][1]
     if transpose or offset:
         assert ran == 2 * (["transposed", "rows"] if transpose else ["rows"],)
     else:
