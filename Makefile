@@ -13,7 +13,7 @@ configure = ln -sf ../../$(BUILD)/_native.so python/tegula/_native.so && \
 	cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DTEGULA_PYTHON=ON -DTEGULA_TESTS=$(1) \
 	-DPython_EXECUTABLE=$(abspath $(VENV))/bin/python $(CMAKE_ARGS)
 
-.PHONY: demo bench test test-amd test-rocm lint format library wheel clean
+.PHONY: demo bench test test-amd test-arm test-rocm test-sanitized lint format library wheel clean
 .NOTPARALLEL:
 
 demo: library
@@ -57,6 +57,23 @@ test-rocm:
 	ctest --test-dir $(BUILD) --output-on-failure
 	python -m pytest
 
+# The CPU kernels for AArch64, under an emulator. Needs g++-aarch64-linux-gnu, libgtest-dev and qemu-user.
+test-arm: $(VENV)/run.stamp
+	cmake -S . -B build-arm -G Ninja --log-level=WARNING --toolchain cmake/aarch64.cmake \
+		-DTEGULA_CUDA=OFF -DTEGULA_HIP=OFF -DTEGULA_TESTS=ON
+	cmake --build build-arm --target api_tests
+	ctest --test-dir build-arm --output-on-failure --tests-regex '^api$$'
+
+# The CPU kernels under AddressSanitizer and UBSan. Python must load their library first, and frees little at its exit.
+test-sanitized: BUILD := build-sanitized
+test-sanitized: $(VENV)/run.stamp $(VENV)/test.stamp
+	$(call configure,ON) -DTEGULA_CUDA=OFF -DTEGULA_HIP=OFF \
+		-DCMAKE_CXX_FLAGS_RELEASE='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
+	cmake --build $(BUILD) --target api_tests tegula_native
+	ctest --test-dir $(BUILD) --output-on-failure --tests-regex '^api$$'
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) libstdc++.so.6" ASAN_OPTIONS=detect_leaks=0 \
+		pytest --capture=sys -k 'not emulated' $(wildcard $(patsubst %,tests/python/test_%*.py,conv cpu layout mixer mla norm ssd))
+
 lint: $(VENV)/run.stamp $(VENV)/lint.stamp
 	@clang-format --dry-run --Werror $(CXX_FILES) && echo "clang-format: ok"
 	ruff format --check
@@ -78,7 +95,7 @@ wheel: $(VENV)/pip.stamp
 	pip wheel --no-deps --wheel-dir dist .
 
 clean:
-	rm -rf build build-amd build-rocm dist python/tegula/_native.so
+	rm -rf build build-amd build-arm build-rocm build-sanitized dist python/tegula/_native.so
 
 $(VENV)/pip.stamp:
 	$(PYTHON) -m venv $(VENV)

@@ -12,7 +12,7 @@ DeviceInfo query_device(Device device) {
   return {};
 }
 
-std::string_view gpu_build() { return {}; }
+std::string_view gpu_build() { return ""; }
 
 bool uses_hip() { return false; }
 
