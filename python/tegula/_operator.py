@@ -33,6 +33,7 @@ def operator(
     saves: Sequence[str] | None = None,
     keeps: Sequence[str] = (),
     carries: Mapping[str, str] | None = None,
+    private: Mapping[str, Any] | None = None,
 ) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
     """Register a function under its name, less any leading underscore.
 
@@ -45,11 +46,13 @@ def operator(
         saves: The tensors that `backward` reads; by default all that are not written.
         keeps: Names for the last results, which exist only for `backward`. It finds them beside the arguments.
         carries: States among `writes` that gradients come back from, each with its slots. A pool with slots has none.
+        private: What the operator passes for arguments with a leading underscore, in place of their defaults.
     """
 
     def register(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
         rule = Rule(function.__name__.lstrip("_"), outputs, writes, backward, saves, keeps, carries or {})
         registered = _Operator(function, rule, same_dtype)
+        registered.defaults.update(private or {})
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if is_intercepted(args[0] if args else None):

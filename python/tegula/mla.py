@@ -1,5 +1,6 @@
 """Multi-head latent attention over a paged cache."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from tegula._operator import is_intercepted, operator
 from tegula.mla_cache import MlaCache
 
 _SCHEDULE_COLUMNS = 6
+_KEPT, _FRESH, _MEASURED = range(3)
+"""What a decode does about a workspace that it was not given."""
 
 
 def mla_decode(
@@ -88,12 +91,13 @@ def mla_decode(
     if isinstance(cache, MlaCache):
         if value_width is None:
             value_width = cache.value_width
-        cache, format, cache_scale = cache.data, cache.format, cache.scale
-    run = _mla_decode if _measure else decode_entry(q, cache, sinks, extra_cache, q_rope, cache_rope)
+        format, cache_scale, cache = cache.format, cache.scale, cache.data
+    run = _measure_decode if _measure else decode_entry(q, cache, sinks, extra_cache, q_rope, cache_rope)
+    # Python is much slower to pass more than 30 arguments.
     return run(
         q, cache, lengths, page_table, value_width, scale, causal, sinks, schedule, empty_lse, False, format,
         cache_scale, q_scale, indices, topk_length, extra_cache, extra_indices, extra_topk_length, max_scores, mask,
-        q_rope, cache_rope, page_starts, query_starts, batch_invariant, out, lse, workspace, kernel, _measure,
+        q_rope, cache_rope, page_starts, query_starts, batch_invariant, out, lse, workspace, kernel,
     )  # fmt: skip
 
 
@@ -128,7 +132,7 @@ def _mla_decode(
     lse: Tensor | None = None,
     workspace: Tensor | None = None,
     kernel: str | None = None,
-    _measure: bool = False,
+    _scratch: int = _KEPT,
 ) -> tuple[Tensor, Tensor]:
     """`mla_decode` on bare tensors. With `heads_first`, lse has its last two axes exchanged."""
     if out is None:
@@ -142,22 +146,26 @@ def _mla_decode(
     size = native_for(q).mla_decode(
         q, cache, lengths, out, lse, page_table, page_starts, query_starts, q_rope, cache_rope, causal, mask, sinks,
         scale, empty_lse, schedule, batch_invariant, format, cache_scale, q_scale, indices, topk_length, extra_cache,
-        extra_indices, extra_topk_length, max_scores, workspace, kernel, heads_first, _measure,
+        extra_indices, extra_topk_length, max_scores, workspace, kernel, heads_first, _scratch,
     )  # fmt: skip
-    return size if _measure else (out, lse)
+    return size if _scratch == _MEASURED else (out, lse)
 
 
+_measure_decode = functools.partial(_mla_decode, _scratch=_MEASURED)
 _decode_operator = operator(
-    outputs=["out", "lse"], writes=["max_scores", "workspace"], same_dtype=["q", "q_rope", "cache"]
+    outputs=["out", "lse"],
+    writes=["max_scores", "workspace"],
+    same_dtype=["q", "q_rope", "cache"],
+    private={"_scratch": _FRESH},  # A compiler accounts for all memory, so its operators may keep none.
 )(_mla_decode)
 
 
-def decode_entry(q: Tensor, *floating: Tensor | None) -> Callable[..., tuple[Tensor, Tensor]]:
+def decode_entry(*floating: Tensor | None) -> Callable[..., tuple[Tensor, Tensor]]:
     """`_mla_decode` or its operator, which would spend a tenth of a call's time looking at every argument."""
-    if is_intercepted(q) or _is_any_autocast_enabled():
+    if is_intercepted(floating[0]) or _is_any_autocast_enabled():
         return _decode_operator
     if is_grad_enabled():
-        for x in (q, *floating):
+        for x in floating:
             if x is not None and getattr(x, "requires_grad", False):
                 return _decode_operator
     return _mla_decode

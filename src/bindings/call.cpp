@@ -41,7 +41,14 @@ std::optional<DType> dtype_of(DLDataType type) {
 
 DLDeviceType gpu_type() { return uses_hip() ? kDLROCM : kDLCUDA; }
 
+DLDevice place_of(Device device) { return {device.kind == DeviceKind::gpu ? gpu_type() : kDLCPU, device.index}; }
+
 }  // namespace
+
+ffi::Tensor allocate_bytes(Device device, size_t bytes) {
+  const auto size = static_cast<int64_t>(bytes);
+  return ffi::Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, ffi::ShapeView(&size, 1), {kDLUInt, 8, 1}, place_of(device));
+}
 
 Tensor Call::tensor(std::string_view name, ffi::AnyView value) const {
   const std::optional<DLTensor*> found = value.try_cast<DLTensor*>();
@@ -85,13 +92,11 @@ std::optional<StatePool> Call::pool(std::string_view name, ffi::AnyView states, 
 }
 
 Context Call::context(Device device) {
-  const DLDevice place{device.kind == DeviceKind::gpu ? gpu_type() : kDLCPU, device.index};
-  const auto allocate = [this, place](size_t bytes) {
-    const auto size = static_cast<int64_t>(bytes);
-    workspace_ = ffi::Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, ffi::ShapeView(&size, 1), {kDLUInt, 8, 1}, place);
+  const auto allocate = [this, device](size_t bytes) {
+    workspace_ = allocate_bytes(device, bytes);
     return std::span(static_cast<std::byte*>(workspace_->data_ptr()), bytes);
   };
-  void* stream = device.kind == DeviceKind::gpu ? TVMFFIEnvGetStream(place.device_type, device.index) : nullptr;
+  void* stream = device.kind == DeviceKind::gpu ? TVMFFIEnvGetStream(gpu_type(), device.index) : nullptr;
   return {.stream = stream, .kernel = kernel(), .allocate = allocate};
 }
 

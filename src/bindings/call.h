@@ -19,6 +19,9 @@ namespace tegula::bindings {
 
 namespace ffi = tvm::ffi;
 
+/// Memory from the framework's allocator, for its current stream.
+ffi::Tensor allocate_bytes(Device device, size_t bytes);
+
 /// One call from Python. Tensors arrive untyped, so that a wrong one is refused by its name.
 class Call {
  public:

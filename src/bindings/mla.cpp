@@ -7,6 +7,7 @@
 #include <tvm/ffi/container/array.h>
 
 #include "bindings/call.h"
+#include "bindings/kept_workspace.h"
 #include "mla/pool.h"
 #include "runtime/check.h"
 
@@ -26,15 +27,21 @@ CacheFormat format_named(std::string_view operation, const ffi::String& format) 
   return static_cast<CacheFormat>(found - cache_format_names.begin());
 }
 
-// With `heads_first`, lse is [batch, heads, queries]. With `measure` set, nothing runs, and the result is the size of
-// the workspace.
+// What a decode does about a workspace that it was not given.
+enum class Scratch : uint8_t {
+  kept,
+  fresh,
+  measured,  ///< Nothing runs, and the result is its size.
+};
+
+// With `heads_first`, lse is [batch, heads, queries].
 int64_t mla_decode(AnyView q, AnyView cache, AnyView lengths, AnyView out, AnyView lse, AnyView page_table,
                    AnyView page_starts, AnyView query_starts, AnyView q_rope, AnyView cache_rope, bool causal,
                    AnyView mask, AnyView sinks, ffi::Optional<double> scale, double empty_lse, AnyView schedule,
                    bool batch_invariant, const ffi::String& format, AnyView cache_scale, AnyView q_scale,
                    AnyView indices, AnyView topk_length, AnyView extra_cache, AnyView extra_indices,
                    AnyView extra_topk_length, AnyView max_scores, AnyView workspace, ffi::Optional<ffi::String> kernel,
-                   bool heads_first, bool measure) {
+                   bool heads_first, Scratch scratch) {
   Call call("mla_decode", std::move(kernel));
   MlaDecode decode{
       .q = call.tensor("q", q),
@@ -68,7 +75,7 @@ int64_t mla_decode(AnyView q, AnyView cache, AnyView lengths, AnyView out, AnyVi
     std::swap(decode.lse->shape[1], decode.lse->shape[2]);
     std::swap(decode.lse->strides[1], decode.lse->strides[2]);
   }
-  if (measure) return static_cast<int64_t>(mla_decode_workspace(decode, call.kernel()));
+  if (scratch == Scratch::measured) return static_cast<int64_t>(mla_decode_workspace(decode, call.kernel()));
 
   Context context = call.context(decode.q.device);
   if (const std::optional<Tensor> given = call.optional("workspace", workspace)) {
@@ -76,6 +83,13 @@ int64_t mla_decode(AnyView q, AnyView cache, AnyView lengths, AnyView out, AnyVi
     Checker("mla_decode", "q", decode.q)("workspace", *given).contiguous().apart_from("out", decode.out);
     context.workspace = {static_cast<std::byte*>(given->data),
                          static_cast<size_t>(given->elements() * size_of(given->dtype))};
+  }
+  const Context fresh = context;
+  if (workspace == nullptr && scratch == Scratch::kept) {
+    context.allocate = [&fresh, device = decode.q.device](size_t bytes) {
+      const std::span<std::byte> kept = KeptWorkspace::take(device, fresh.stream, bytes);
+      return kept.empty() ? fresh.allocate(bytes) : kept;
+    };
   }
   tegula::mla_decode(decode, context);
   return 0;

@@ -169,6 +169,31 @@ def test_nothing_to_do(backend):
 
 
 @pytest.mark.gpu
+def test_streams_and_graphs_share_no_workspace():
+    calls = [make_call("cuda", [20000, 9000], heads=16) for _ in range(3)]
+    expected = [tegula.mla_decode(**call)[0] for call in calls]
+    streams, graph = [torch.cuda.Stream() for _ in calls], torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(streams[0]):
+        tegula.mla_decode(**calls[0])
+    with torch.cuda.graph(graph, stream=streams[0]):
+        replayed, _ = tegula.mla_decode(**calls[2])
+
+    found = []
+    for stream in streams:  # So that all three queues are full when they start.
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10**7)
+    for number in [0] * 10 + [1] * 10:
+        with torch.cuda.stream(streams[number]):
+            found.append((tegula.mla_decode(**calls[number])[0], expected[number]))
+        with torch.cuda.stream(streams[2]):
+            graph.replay()
+            found.append((replayed.clone(), expected[2]))
+    torch.cuda.synchronize()
+    assert all(torch.equal(*pair) for pair in found)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("heads", [16, 128])
 def test_graph_replay_follows_new_lengths_and_pages(heads):
     call = make_call("cuda", [3072] * 6, heads=heads, prefixes=[(range(6), 2048)])

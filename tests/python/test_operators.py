@@ -201,6 +201,16 @@ def test_training_on_a_side_stream_and_in_compiled_cuda_graphs():
         assert_same(effects(compiled, inputs, "cuda"), expected)
 
 
+@pytest.mark.gpu
+def test_decoding_in_compiled_cuda_graphs():
+    q, cache = (torch.randn(2, size, heads, 576, device="cuda").bfloat16() for size, heads in ((1, 16), (3000, 1)))
+    arguments = {"q": q, "cache": cache, "lengths": torch.tensor([3000, 70], device="cuda").int(), "value_width": 512}
+    compiled = torch.compile(tegula.mla_decode, fullgraph=True, backend="cudagraphs")
+    for _ in range(3):
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_same(compiled(**arguments), tegula.mla_decode(**arguments))
+
+
 @pytest.mark.parametrize("trains", [False, True])
 def test_a_wrong_call_gets_pythons_own_error(trains):
     x = torch.ones(2, 8, requires_grad=trains)

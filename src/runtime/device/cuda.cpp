@@ -5,6 +5,7 @@
 
 #include "tegula/tile/arch/cuda/status.h"
 
+#include "runtime/capture.h"
 #include "runtime/device.h"
 
 namespace tegula {
@@ -59,6 +60,12 @@ std::string_view gpu_build() {
 }
 
 bool uses_hip() { return false; }
+
+bool is_capturing(void* stream) {
+  cudaStreamCaptureStatus status{};
+  check_status(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status), "querying the stream");
+  return status != cudaStreamCaptureStatusNone;
+}
 
 int DeviceScope::exchange_current(Device device) {
   if (device.kind == DeviceKind::cpu) return -1;

@@ -1,6 +1,7 @@
 // Devices of the tests' build, in which CPU tensors lie on an emulated GPU.
 #include "tegula/tile/arch/host/emulator.h"
 
+#include "runtime/capture.h"
 #include "runtime/check.h"
 #include "runtime/device.h"
 
@@ -17,6 +18,8 @@ DeviceInfo query_device(Device device) {
 std::string_view gpu_build() { return "the host target"; }
 
 bool uses_hip() { return false; }
+
+bool is_capturing(void* /*stream*/) { return false; }
 
 int DeviceScope::exchange_current(Device /*device*/) { return -1; }
 

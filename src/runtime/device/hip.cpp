@@ -4,6 +4,7 @@
 
 #include "tegula/tile/arch/hip/status.h"
 
+#include "runtime/capture.h"
 #include "runtime/device.h"
 
 namespace tegula {
@@ -42,6 +43,12 @@ DeviceInfo query_device(Device device) {
 std::string_view gpu_build() { return "HIP for " TEGULA_CHIPS; }
 
 bool uses_hip() { return true; }
+
+bool is_capturing(void* stream) {
+  hipStreamCaptureStatus status{};
+  check_status(hipStreamIsCapturing(static_cast<hipStream_t>(stream), &status), "querying the stream");
+  return status != hipStreamCaptureStatusNone;
+}
 
 int DeviceScope::exchange_current(Device device) {
   if (device.kind == DeviceKind::cpu) return -1;

@@ -1,4 +1,5 @@
 // Devices of a build without GPU kernels.
+#include "runtime/capture.h"
 #include "runtime/check.h"
 #include "runtime/device.h"
 
@@ -15,6 +16,8 @@ DeviceInfo query_device(Device device) {
 std::string_view gpu_build() { return ""; }
 
 bool uses_hip() { return false; }
+
+bool is_capturing(void* /*stream*/) { return false; }
 
 int DeviceScope::exchange_current(Device /*device*/) { return -1; }
 
