@@ -223,13 +223,13 @@ def _exchanged(shape: Sequence[int], first: int, second: int) -> list[int]:
 
 
 def _block_sizes(operation: str, block: Block) -> tuple[int, int] | tuple[None, None]:
-    match block:
-        case "tensor":
-            return None, None
-        case "row":
-            return 1, _WHOLE
-        case (int(rows), int(columns)):
-            return rows, columns
+    # PyTorch 2.10 cannot compile a match statement.
+    if isinstance(block, tuple | list) and len(block) == 2 and all(isinstance(size, int) for size in block):
+        return block[0], block[1]
+    if block == "tensor":
+        return None, None
+    if block == "row":
+        return 1, _WHOLE
     raise ValueError(f"{operation}: block must be 'tensor', 'row' or (rows, columns), found {block!r}")
 
 

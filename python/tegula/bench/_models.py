@@ -139,8 +139,8 @@ def _plain_pytorch(model: Any) -> AbstractContextManager[Any]:
 
 
 def _installed_kernels(model: Any) -> AbstractContextManager[Any]:
-    """mamba_ssm's whole mixer needs causal-conv1d and `out_proj`. Without those, transformers can call the parts."""
-    if import_peer("causal_conv1d.cpp_functions") is not None and not hasattr(model, "out_proj"):
+    """mamba_ssm's function for a whole mixer needs causal-conv1d. Without that, transformers can call the parts."""
+    if import_peer("causal_conv1d.cpp_functions") is not None:
         return nullcontext()
     module = sys.modules[type(model).__module__]
     return mock.patch.dict(vars(module), mamba2_split_conv1d_scan_combined=lambda *_, **__: None)

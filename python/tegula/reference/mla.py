@@ -102,7 +102,7 @@ def _listed_keys(parts: list[MlaCache], indices: Tensor, lengths: Tensor | None)
     pages, page_size = parts[0].data.shape[:2]
     for request, lists in enumerate(indices):
         count = None if lengths is None else max(int(lengths[request]), 0)
-        for query, listed in enumerate(torch.atleast_2d(lists)[:, :count].long()):  # type: ignore[no-untyped-call]
+        for query, listed in enumerate(torch.atleast_2d(lists)[:, :count].long()):
             slots = listed[(listed >= 0) & (listed < pages * page_size)]
             own = slice(request, request + 1) if indices.dim() == 2 else (request, slice(query, query + 1))
             yield own, _rows(parts, slots // page_size, slots % page_size)

@@ -27,11 +27,11 @@ def dequantize(cache: Tensor | MlaCache, pages: Tensor, tokens: Tensor) -> Tenso
         codes, rope = rows[..., :448].view(torch.float8_e4m3fn), rows[..., 448:]
         scales = torch.exp2(exponents[..., :7].double() - 127).masked_fill(exponents[..., :7] == 255, math.nan)
     elif cache.format == "int4":
-        packed, scale_bytes, rope = data[pages, tokens].split([256, 32, 128], -1)  # type: ignore[no-untyped-call]
+        packed, scale_bytes, rope = data[pages, tokens].split([256, 32, 128], -1)
         codes = (torch.stack([packed & 15, packed >> 4], -1).flatten(-2).int() ^ 8) - 8
         scales = scale_bytes.view(torch.bfloat16)
     else:
-        code_bytes, scale_bytes, rope = data[pages, tokens].split([512, 16, 128], -1)  # type: ignore[no-untyped-call]
+        code_bytes, scale_bytes, rope = data[pages, tokens].split([512, 16, 128], -1)
         codes = code_bytes.view(torch.int8 if cache.format == "int8" else torch.float8_e4m3fn)
         scales = scale_bytes.view(torch.float32)
     coded = codes.double().unflatten(-1, (scales.shape[-1], -1)) * scales.double()[..., None]
