@@ -1,5 +1,4 @@
 if(CMAKE_CROSSCOMPILING)
-  set(CMAKE_WARN_DEPRECATED OFF CACHE BOOL "")
   add_subdirectory(/usr/src/googletest googletest EXCLUDE_FROM_ALL SYSTEM)  # Debian's libgtest-dev brings these sources.
   target_compile_options(gtest PRIVATE -w)
 else()
