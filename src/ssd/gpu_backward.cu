@@ -10,6 +10,7 @@
 #include "ssd/gpu_backward/finish.h"
 #include "ssd/gpu_backward/groups.h"
 #include "ssd/gpu_backward/heads.h"
+#include "ssd/gpu_backward/plan.h"
 #include "ssd/gpu_backward/prepare.h"
 #include "ssd/gpu_backward/states.h"
 
@@ -17,27 +18,25 @@ namespace tegula::ssd {
 namespace general_backward {
 namespace {
 
-// Three stages of one term, or one of two, fit 64 KB.
-constexpr int least_stages(int terms) { return terms == 1 ? 3 : 1; }
-
 // A block takes the segments of one chunk of a unit. Blocks that need the same tiles are neighbours, and meet in L2.
-template <int Count, class Gradients, int Blocks>
+template <int Count, class Gradients>
 struct EachChunk {
   static constexpr int threads = block_threads;
-  static constexpr int blocks_per_multiprocessor = Blocks;
+  static constexpr int blocks_per_multiprocessor = resident_chunks;
   static constexpr int scratch_bytes = HeadGradients<Count>::scratch_bytes;
-  static constexpr int shared_bytes = scratch_bytes + least_stages(Count) * Ring<Count>::stage_bytes;
 
   Work w;
   int units;
   int pieces;  ///< Blocks for each chunk of a unit.
+  int stages;
 
+  [[nodiscard]] int shared_bytes() const { return scratch_bytes + stages * Ring<Count>::stage_bytes; }
   [[nodiscard]] int64_t blocks() const { return int64_t{units} * w.chunks * pieces; }
 
   TEGULA_DEVICE void operator()() const {
     const int chunk_unit = tile::block_index() / pieces;
     const Unit unit = w.unit(w.first_unit + chunk_unit % units);
-    Ring<Count> ring(scratch_bytes, least_stages(Count));
+    Ring<Count> ring(scratch_bytes, stages);
     w.for_each_segment(unit.row, chunk_unit / units, [&](const Segment& segment) {
       const Place place{w, unit, segment};
       Gradients(place, tile::block_index() % pieces).run(ring);
@@ -54,9 +53,12 @@ class Pass {
         workspace_(workspace),
         terms_(p.x.dtype == DType::bf16 ? 1 : 2),
         w_{.p = p, .dx = gradient(p.dx, p.head_dim)} {
-    cut_problem();
-    cut_rounds();
-    cut_windows();
+    w_.chunks = std::max(1, ceil_div(p.length, side));
+    w_.slabs = ceil_div(p.head_dim, side);
+    w_.pieces = ceil_div(p.state, side);
+    cut_ = planner_.best_cut();
+    w_.unit_heads = cut_.unit_heads;
+    w_.group_units = cut_.group_units;
     lay_out();
   }
 
@@ -81,52 +83,18 @@ class Pass {
   }
 
  private:
-  // Larger units leave fewer sums, but their blocks drift apart in L2, and must still fill the device a few times.
-  void cut_problem() {
-    constexpr int most_slabs = 20;
-    constexpr int blocks_a_multiprocessor = 4;
-    w_.chunks = std::max(1, ceil_div(p_.length, side));
-    w_.slabs = ceil_div(p_.head_dim, side);
-    w_.pieces = ceil_div(p_.state, side);
-    const int64_t lone_blocks = int64_t{p_.batch} * p_.heads * w_.chunks;
-    const int64_t filling = lone_blocks / (int64_t{blocks_a_multiprocessor} * device_.multiprocessors);
-    const auto wanted = static_cast<int>(std::clamp<int64_t>(filling, 1, std::max(1, most_slabs / w_.slabs)));
-    const int group_heads = p_.heads / p_.groups;
-    w_.unit_heads = ceil_div(group_heads, ceil_div(group_heads, wanted));
-    w_.group_units = ceil_div(group_heads, w_.unit_heads);
-    units_ = p_.batch * p_.groups * w_.group_units;
-  }
-
-  // All states together are many times the size of x. So units take turns in the workspace, as long as the scans of one
-  // round fill the device.
-  void cut_rounds() {
-    const auto filling = ceil_div<int64_t>(int64_t{2} * device_.multiprocessors, PassStates<1>::walks(w_, 1));
-    const auto rounds = static_cast<int>(std::clamp<int64_t>(units_ / filling, 1, 2 * w_.pieces));
-    round_units_ = ceil_div(units_, rounds);
-  }
-
-  // Two passes are nearly twice the work, and need windows that are worth a launch.
-  void cut_windows() {
-    constexpr int least_chunks = 4;
-    const int resident =
-        terms_ == 1 ? PassStates<1>::blocks_per_multiprocessor : PassStates<2>::blocks_per_multiprocessor;
-    const int64_t room = int64_t{resident} * device_.multiprocessors / PassStates<1>::walks(w_, round_units_);
-    const auto count = static_cast<int>(std::min<int64_t>(room + 1, w_.chunks / least_chunks));
-    const int length = ceil_div(w_.chunks, count < 4 ? 1 : count);
-    relay_.windows = {ceil_div(w_.chunks, length), length, length};
-  }
-
   void lay_out() {
     const int64_t row_chunks = int64_t{p_.batch} * w_.chunks;
     w_.states = states();
     w_.dstates = states();
-    const int64_t handovers = PassStates<1>::walks(w_, round_units_) * (relay_.windows.count - 1);
+    const int64_t handovers = planner_.walks(cut_, cut_.round_units) * (cut_.windows.count - 1);
+    relay_.windows = cut_.windows;
     relay_.states = take<float>(handovers * side * side);
     relay_.handovers = take<Handover>(handovers);
     w_.segments = take<Segment>(row_chunks * side);
     w_.token_lines = take<float>(row_chunks * p_.heads * TokenLine::floats);
     w_.sum_lines = take<float>(row_chunks * p_.heads * w_.slabs * w_.slab_sums());
-    w_.unit_sums = take<float>(int64_t{units_} * w_.chunks * w_.squares() * side * side);
+    w_.unit_sums = take<float>(int64_t{cut_.units} * w_.chunks * w_.squares() * side * side);
     w_.x = planes(p_.x, p_.heads, p_.head_dim);
     w_.dy = planes(p_.out, p_.heads, p_.head_dim, static_cast<bool>(p_.z));
     w_.B = planes(p_.B, p_.groups, p_.state);
@@ -156,7 +124,7 @@ class Pass {
     s.piece_stride = s.channels * s.width;
     s.head_stride = int64_t{w_.pieces} * s.piece_stride;
     s.chunk_stride = w_.unit_heads * s.head_stride;
-    s.term_stride = s.chunk_stride * w_.chunks * round_units_;
+    s.term_stride = s.chunk_stride * w_.chunks * cut_.round_units;
     s.data = take<bf16>(terms_ * s.term_stride);
     return s;
   }
@@ -208,29 +176,31 @@ class Pass {
 
   template <int Count>
   void multiply() {
-    for (w_.first_unit = 0; w_.first_unit < units_; w_.first_unit += round_units_) {
-      const int units = std::min(round_units_, units_ - w_.first_unit);
-      const int64_t scans = PassStates<Count>::walks(w_, units) * relay_.windows.per_pass();
-      PassStates<Count> states{w_, relay_, true, scan_stages<Count>(scans)};
-      if (relay_.windows.count > 1) launch(states, scans, states.shared_bytes());
+    using Heads = EachChunk<Count, HeadGradients<Count>>;
+    const int chunk_stages = stages<Count>(resident_chunks, Heads::scratch_bytes);
+    for (w_.first_unit = 0; w_.first_unit < cut_.units; w_.first_unit += cut_.round_units) {
+      const int units = std::min(cut_.round_units, cut_.units - w_.first_unit);
+      const int64_t scans = planner_.walks(cut_, units) * cut_.windows.per_pass();
+      PassStates<Count> states{w_, relay_, true,
+                               stages<Count>(planner_.sharing(scans), PassStates<Count>::staging_bytes)};
+      if (cut_.windows.count > 1) launch(states, scans, states.shared_bytes());
       states.first_pass = false;
       launch(states, scans, states.shared_bytes());
-      const auto go = [&](const auto& kernel) { launch(kernel, kernel.blocks(), kernel.shared_bytes); };
-      go(EachChunk<Count, HeadGradients<Count>, 2>{w_, units, 1});
-      go(EachChunk<Count, GroupGradients<Count>, 2>{w_, units, w_.pieces});
+      const Heads heads{w_, units, 1, chunk_stages};
+      launch(heads, heads.blocks(), heads.shared_bytes());
+      const EachChunk<Count, GroupGradients<Count>> groups{w_, units, w_.pieces, chunk_stages};
+      launch(groups, groups.blocks(), groups.shared_bytes());
     }
     const FinishGroups<Count> finish{w_, gradient(p_.dB, p_.state), gradient(p_.dC, p_.state)};
     launch(finish, finish.blocks(w_), finish.shared_bytes);
   }
 
-  // The fewer blocks share a multiprocessor, the further ahead each must fetch.
+  // The fewer blocks share a multiprocessor, the further ahead each must fetch. Three stages of one term, or one of
+  // two, fit 64 KB.
   template <int Count>
-  [[nodiscard]] int scan_stages(int64_t blocks) const {
-    const auto sharing = static_cast<int>(std::min<int64_t>(ceil_div<int64_t>(blocks, device_.multiprocessors),
-                                                            PassStates<Count>::blocks_per_multiprocessor));
-    const int stages =
-        (device_.shared_bytes / sharing - PassStates<Count>::staging_bytes - 1024) / Ring<Count>::stage_bytes;
-    return std::clamp(stages, least_stages(Count), Ring<Count>::most_stages);
+  [[nodiscard]] int stages(int sharing, int other_bytes) const {
+    const int fitting = (device_.shared_bytes / sharing - other_bytes - 1024) / Ring<Count>::stage_bytes;
+    return std::clamp(fitting, Count == 1 ? 3 : 1, Ring<Count>::most_stages);
   }
 
   const BackwardProblem& p_;
@@ -240,9 +210,9 @@ class Pass {
   void* stream_ = nullptr;
   int terms_;
   Work w_;
+  Planner planner_{w_, terms_, device_.multiprocessors};
+  Cut cut_{};
   Relay relay_{};
-  int units_ = 0;
-  int round_units_ = 0;
   PartialSums rates_{};
   PartialSums skips_{};
 };

@@ -8,9 +8,9 @@
 // finds what each window adds to the state, and only window 0 is done after it.
 #pragma once
 
+#include "ssd/gpu_backward/plan.h"
 #include "ssd/gpu_backward/tiles.h"
 #include "ssd/recurrence.h"
-#include "ssd/windows.h"
 
 namespace tegula::ssd::general_backward {
 
@@ -24,7 +24,7 @@ struct Relay {
 template <int Count>
 struct PassStates {
   static constexpr int threads = block_threads;
-  static constexpr int blocks_per_multiprocessor = Count == 1 ? 3 : 2;
+  static constexpr int blocks_per_multiprocessor = resident_scans(Count);
   static constexpr int staging_bytes = tile::SharedTile<bf16, side, side>::bytes;
 
   Work w;
@@ -32,7 +32,6 @@ struct PassStates {
   bool first_pass;
   int stages;
 
-  static int64_t walks(const Work& w, int units) { return int64_t{2} * units * w.unit_heads * w.slabs * w.pieces; }
   [[nodiscard]] int shared_bytes() const { return staging_bytes + stages * Ring<Count>::stage_bytes; }
 
   TEGULA_DEVICE void operator()() const {
