@@ -196,9 +196,10 @@ def test_garbage_boundaries_touch_nothing_outside(backend):
         assert gradients["x"].isfinite().all()
 
 
-def test_one_long_head(backend):
-    """Too few heads to fill a GPU, so the row is cut."""
-    case = scan_inputs(backend, length=scaled(backend, 900, 2100), heads=1, groups=1)
+def test_a_few_long_heads(backend):
+    """Too few heads to fill a GPU, so the row is cut. With just one, its sums can be near 0 by chance."""
+    case = scan_inputs(backend, length=scaled(backend, 900, 2100), heads=scaled(backend, 1, 3), groups=1)
+    case["A"].fill_(-3e-3)
     check(backend, with_gradients(case, 1))
     check(backend, with_gradients(case, 3) | {"cu_seqlens": starts(case, [130, 1, case["x"].shape[1] - 131])})
 
@@ -206,8 +207,8 @@ def test_one_long_head(backend):
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])
 def test_states_and_their_gradients_cross_windows(backend, dtype, request):
     if backend.name == "emulated":
-        request.getfixturevalue("emulator").set_multiprocessors(8)
-    case = scan_inputs(backend, length=1100, heads=2, head_dim=8, state=16, groups=1, dtype=DTYPES[dtype])
+        request.getfixturevalue("emulator").set_multiprocessors(12)
+    case = scan_inputs(backend, length=1100, heads=3, head_dim=8, state=16, groups=1, dtype=DTYPES[dtype])
     case["A"].fill_(-3e-3)
     check(backend, with_gradients(case, 1))
     case = with_gradients(case, 3) | {"cu_seqlens": starts(case, [320, 400, 380])}
