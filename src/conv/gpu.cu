@@ -4,6 +4,7 @@
 #include "tegula/math/integer.h"
 
 #include "conv/gpu_filter.h"
+#include "conv/gpu_runs.h"
 #include "conv/states.h"
 
 namespace tegula::conv {
@@ -95,30 +96,48 @@ void launch_job(const Job& job, void* stream) {
 
 bool is_wide(const Problem& p) { return gpu::fits(p.x, p.channels) && gpu::fits(p.out, p.channels); }
 
-void run_forward(const Problem& p, const Resources& resources) {
+bool has_runs(const Problem& p) {
+  return p.tokens() > 0 && gpu::fits(by_channel(p.x), p.length) && gpu::fits(by_channel(p.out), p.length);
+}
+
+void launch_forward(const Problem& p, const Resources& resources) {
+  if (has_runs(p)) {
+    return with_float_type(p.x.dtype, [&]<class T>() {
+      tile::launch(ForwardRuns<T>{p}, {.blocks = Run<T>::blocks(p), .stream = resources.stream});
+    });
+  }
   gpu::with_channels(p.x.dtype, is_wide(p), [&]<class Channels>() {
     Walkers<Channels> walkers(p, resources.device, Forward<Channels>::blocks_per_multiprocessor);
     if (walkers.parts > 0) walkers.parts *= ceil_div(ceil_div(p.tokens(), most_forward_part), walkers.parts);
     tile::launch(Forward<Channels>{p, walkers}, {.blocks = walkers.blocks(), .stream = resources.stream});
   });
+}
+
+void run_forward(const Problem& p, const Resources& resources) {
+  launch_forward(p, resources);
   launch_job(FinalStates{p}, resources.stream);
 }
 
 template <class Body>
 auto with_backward(const BackwardProblem& p, const DeviceInfo& device, std::byte* workspace, Body body) {
+  if (has_runs(p) && gpu::fits(by_channel(p.dx), p.length)) {
+    return with_float_type(p.x.dtype, [&]<class T>() {
+      return body(BackwardRuns<T>{p, p.sums(Run<T>::parts(p), workspace)}, Run<T>::blocks(p));
+    });
+  }
   return gpu::with_channels(p.x.dtype, is_wide(p) && gpu::fits(p.dx, p.channels), [&]<class Channels>() {
     const Walkers<Channels> walkers(p, device, Backward<Channels>::blocks_per_multiprocessor);
-    return body(Backward<Channels>{p, walkers, p.sums(walkers.parts, workspace)});
+    return body(Backward<Channels>{p, walkers, p.sums(walkers.parts, workspace)}, walkers.blocks());
   });
 }
 
 size_t backward_workspace(const BackwardProblem& p, const DeviceInfo& device) {
-  return with_backward(p, device, nullptr, [](const auto& kernel) { return kernel.sums.bytes(); });
+  return with_backward(p, device, nullptr, [](const auto& kernel, int64_t /*blocks*/) { return kernel.sums.bytes(); });
 }
 
 void run_backward(const BackwardProblem& p, const Resources& resources) {
-  with_backward(p, resources.device, resources.workspace, [&](const auto& kernel) {
-    tile::launch(kernel, {.blocks = kernel.walkers.blocks(), .stream = resources.stream});
+  with_backward(p, resources.device, resources.workspace, [&](const auto& kernel, int64_t blocks) {
+    tile::launch(kernel, {.blocks = blocks, .stream = resources.stream});
     kernel.sums.add_up_on_gpu(resources.stream);
   });
   launch_job(StateGradients{p}, resources.stream);
@@ -166,8 +185,8 @@ struct WideStep {
     }
     inputs[Size] = Channels::widen(x);
 
-    const Values out = taps.sum({{inputs[Size - 3], inputs[Size - 2], inputs[Size - 1]}}, inputs[Size]);
-    at.store(p.out, p.silu ? out * Channels::sigmoid(out) : out, row, 0);
+    at.store(p.out, taps.output({{inputs[Size - 3], inputs[Size - 2], inputs[Size - 1]}}, inputs[Size], p.silu), row,
+             0);
     if (by_token) {
       TEGULA_UNROLL
       for (int place = 0; place < Size; ++place) tile::store_global(token(place), Channels::narrow(inputs[place + 1]));

@@ -49,8 +49,10 @@ TEGULA_DEVICE void stream_tokens(int first, int readable, int last, Fetch fetch,
 /// The filter of some channels. A narrower one has zeros for its oldest taps.
 template <class Channels>
 struct Taps {
-  Channels::Values weights[most_width] = {};
-  Channels::Values bias = {};
+  using Values = Channels::Values;
+
+  Values weights[most_width] = {};
+  Values bias = {};
 
   TEGULA_DEVICE static Taps gather(const Filter& p, Channels at) {
     Taps taps;
@@ -64,14 +66,59 @@ struct Taps {
   }
 
   /// The output before its activation.
-  [[nodiscard]] TEGULA_DEVICE Channels::Values sum(const History<typename Channels::Values>& inputs,
-                                                   const Channels::Values& x) const {
-    typename Channels::Values total = bias;
+  [[nodiscard]] TEGULA_DEVICE Values sum(const History<Values>& inputs, const Values& x) const {
+    Values total = bias;
     TEGULA_UNROLL
     for (int k = 0; k < most_history; ++k) total = total + weights[k] * inputs.values[k];
     return total + weights[most_history] * x;
   }
+
+  [[nodiscard]] TEGULA_DEVICE Values output(const History<Values>& inputs, const Values& x, bool silu) const {
+    Values out = sum(inputs, x);
+    if (silu) out = out * Channels::sigmoid(out);
+    return out;
+  }
+
+  /// The gradient of `sum`.
+  [[nodiscard]] TEGULA_DEVICE Values dsum(const History<Values>& inputs, const Values& x, Values dout,
+                                          bool silu) const {
+    if (silu) {
+      const Values total = sum(inputs, x);
+      const Values sigmoid = Channels::sigmoid(total);
+      const Values out = total * sigmoid;
+      dout = dout * (sigmoid + (out - out * sigmoid));
+    }
+    return dout;
+  }
+
+  /// The gradient of the input that goes with the oldest of four sums.
+  [[nodiscard]] TEGULA_DEVICE Values dx(const History<Values>& dsums, const Values& newest) const {
+    Values total = weights[0] * newest;
+    TEGULA_UNROLL
+    for (int k = 1; k < most_width; ++k) total = total + weights[k] * dsums.values[most_history - k];
+    return total;
+  }
 };
+
+/// Adds a token's terms to the gradients of the weights, and then the bias.
+template <class Values>
+TEGULA_DEVICE void add_terms(Values (&totals)[most_width + 1], const History<Values>& inputs, const Values& x,
+                             const Values& dsum) {
+  TEGULA_UNROLL
+  for (int k = 0; k < most_history; ++k) totals[k] = totals[k] + dsum * inputs.values[k];
+  totals[most_history] = totals[most_history] + dsum * x;
+  totals[most_width] = totals[most_width] + dsum;
+}
+
+template <class Channels>
+TEGULA_DEVICE void store_totals(const PartialSums& sums, int part, Channels at,
+                                const typename Channels::Values (&totals)[most_width + 1]) {
+  TEGULA_UNROLL
+  for (int k = 0; k <= most_width; ++k) {
+    const int line = k - (most_width - sums.taps);
+    if (line >= 0 && line < sums.lines()) at.store_floats(sums.line(part, line), totals[k]);
+  }
+}
 
 template <class Channels>
 class Walk {
@@ -88,8 +135,7 @@ class Walk {
       const auto fetch = [&](int token) { return at_.fetch(p.x, sequence.row, token); };
       stream_tokens(first, last, last, fetch, [&](int token, const Channels::Raw& raw) {
         const Values x = Channels::widen(raw);
-        Values out = taps_.sum(inputs, x);
-        if (p.silu) out = out * Channels::sigmoid(out);
+        const Values out = taps_.output(inputs, x, p.silu);
         if (token < last) at_.store(p.out, out, sequence.row, token);
         inputs.push(x);
       });
@@ -98,14 +144,14 @@ class Walk {
 
   TEGULA_DEVICE void backward(const BackwardProblem& p, int part, const PartialSums& sums) const {
     Values totals[most_width + 1] = {};
-    for_each_stretch(p, p.dx, part, sums.parts, [&](const Sequence& sequence, int first, int last) {
+    backward(p, part, sums.parts, totals);
+    store_totals(sums, part, at_, totals);
+  }
+
+  TEGULA_DEVICE void backward(const BackwardProblem& p, int part, int parts, Values (&totals)[most_width + 1]) const {
+    for_each_stretch(p, p.dx, part, parts, [&](const Sequence& sequence, int first, int last) {
       differentiate(p, sequence, first, last, totals);
     });
-    TEGULA_UNROLL
-    for (int k = 0; k <= most_width; ++k) {
-      const int line = k - (most_width - p.width);
-      if (line >= 0 && line < sums.lines()) at_.store_floats(sums.line(part, line), totals[k]);
-    }
   }
 
  private:
@@ -165,22 +211,9 @@ class Walk {
     };
     stream_tokens(first, readable, stop, fetch, [&](int token, const Pair& raw) {
       const Values x = Channels::widen(raw.x);
-      Values dsum = Channels::widen(raw.dout);
-      if (p.silu) {
-        const Values total = taps_.sum(inputs, x);
-        const Values sigmoid = Channels::sigmoid(total);
-        const Values out = total * sigmoid;
-        dsum = dsum * (sigmoid + (out - out * sigmoid));
-      }
-      if (token < last) {
-        TEGULA_UNROLL
-        for (int k = 0; k < most_history; ++k) totals[k] = totals[k] + dsum * inputs.values[k];
-        totals[most_history] = totals[most_history] + dsum * x;
-        totals[most_width] = totals[most_width] + dsum;
-      }
-      Values dx = taps_.weights[0] * dsum;
-      TEGULA_UNROLL
-      for (int k = 1; k < most_width; ++k) dx = dx + taps_.weights[k] * dsums.values[most_history - k];
+      const Values dsum = taps_.dsum(inputs, x, Channels::widen(raw.dout), p.silu);
+      if (token < last) add_terms(totals, inputs, x, dsum);
+      const Values dx = taps_.dx(dsums, dsum);
       if (token >= first + most_history && token < stop) at_.store(p.dx, dx, sequence.row, token - most_history);
       inputs.push(x);
       dsums.push(dsum);

@@ -74,6 +74,20 @@ def test_packed_sequences(backend, layout, cut, width):
     check(inputs(backend, (1, sum(LENGTHS), 16), width=width, layout=layout, states=states) | packing(backend, cut))
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_contiguous_tokens_in_aligned_rows(backend, dtype):
+    def case(batch, length, **options):
+        return inputs(backend, (batch, length, 19), dtype, layout="transposed", **options)
+
+    check(case(2, 264))
+    check(case(5, 8, width=3, states=5, parameters=torch.float32) | {"bias": None, "silu": False})
+    cuts = [10, 24, 32, 50, 67, 96]
+    check(case(1, 112) | {"seq_idx": indices(backend, [[sum(token >= cut for cut in cuts) for token in range(112)]])})
+    padded = case(1, 112, states=5) | {"cu_seqlens": indices(backend, cuts)}
+    padded["x"][0, :10] = padded["x"][0, 96:] = math.nan
+    check(padded)
+
+
 def test_labels_in_short_rows(backend):
     labels = indices(backend, [[0, 0], [0, 1], [5, 5]])
     check(inputs(backend, (3, 2, 8), states=3) | {"seq_idx": labels})
