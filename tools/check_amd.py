@@ -24,7 +24,7 @@ TRANSPOSING = "{transposing}"
 KERNELS = {
     r"ssd::portable::": [MFMA, DIRECT, TRANSPOSING],
     r"ssd::general::": [MFMA],
-    r"ssd::.*::ChunkGradients<": [MFMA, DIRECT, TRANSPOSING],
+    r"ssd::.*::EachChunk<": [MFMA, DIRECT, TRANSPOSING],
     r"mla::gpu::.*::Decode<.*, false>": [MFMA, GATHERED, TRANSPOSING],
     r"layout::.*::CopyTransposed<": [DIRECT],
 }

@@ -43,7 +43,7 @@ struct Walkers {
 template <class Channels>
 struct Forward {
   static constexpr int threads = block_threads;
-  static constexpr int blocks_per_multiprocessor = 4;
+  static constexpr int blocks_per_multiprocessor = Channels::is_wide ? 4 : 8;
 
   Problem p;
   Walkers<Channels> walkers;
@@ -59,7 +59,7 @@ struct Forward {
 template <class Channels>
 struct Backward {
   static constexpr int threads = block_threads;
-  static constexpr int blocks_per_multiprocessor = 2;
+  static constexpr int blocks_per_multiprocessor = Channels::is_wide ? 2 : 6;
 
   BackwardProblem p;
   Walkers<Channels> walkers;
@@ -94,8 +94,6 @@ void launch_job(const Job& job, void* stream) {
   tile::launch(EachChannel<Job>{job, splits}, {.blocks = int64_t{job.items()} * splits, .stream = stream});
 }
 
-bool is_wide(const Problem& p) { return gpu::fits(p.x, p.channels) && gpu::fits(p.out, p.channels); }
-
 bool has_runs(const Problem& p) {
   return p.tokens() > 0 && gpu::fits(by_channel(p.x), p.length) && gpu::fits(by_channel(p.out), p.length);
 }
@@ -106,7 +104,7 @@ void launch_forward(const Problem& p, const Resources& resources) {
       tile::launch(ForwardRuns<T>{p}, {.blocks = Run<T>::blocks(p), .stream = resources.stream});
     });
   }
-  gpu::with_channels(p.x.dtype, is_wide(p), [&]<class Channels>() {
+  gpu::with_channels(p.x.dtype, gpu::alignment(p.channels, p.x, p.out), [&]<class Channels>() {
     Walkers<Channels> walkers(p, resources.device, Forward<Channels>::blocks_per_multiprocessor);
     if (walkers.parts > 0) walkers.parts *= ceil_div(ceil_div(p.tokens(), most_forward_part), walkers.parts);
     tile::launch(Forward<Channels>{p, walkers}, {.blocks = walkers.blocks(), .stream = resources.stream});
@@ -125,7 +123,7 @@ auto with_backward(const BackwardProblem& p, const DeviceInfo& device, std::byte
       return body(BackwardRuns<T>{p, p.sums(Run<T>::parts(p), workspace)}, Run<T>::blocks(p));
     });
   }
-  return gpu::with_channels(p.x.dtype, is_wide(p) && gpu::fits(p.dx, p.channels), [&]<class Channels>() {
+  return gpu::with_channels(p.x.dtype, gpu::alignment(p.channels, p.x, p.out, p.dx), [&]<class Channels>() {
     const Walkers<Channels> walkers(p, device, Backward<Channels>::blocks_per_multiprocessor);
     return body(Backward<Channels>{p, walkers, p.sums(walkers.parts, workspace)}, walkers.blocks());
   });

@@ -40,9 +40,9 @@ inline bool has_dense_filter(const Filter& p) {
          has_usual_type(p.bias);
 }
 
-template <class T>
-TEGULA_DEVICE Taps<gpu::Channels<T>> dense_taps(const Filter& p, gpu::Channels<T> at) {
-  using Channels = gpu::Channels<T>;
+template <class T, int Alignment>
+TEGULA_DEVICE auto dense_taps(const Filter& p, gpu::Channels<T, Alignment> at) {
+  using Channels = gpu::Channels<T, Alignment>;
   Taps<Channels> taps;
   taps.bias = at.parameter(p.bias);
   if (Half<T> && p.weight.dtype == DType::f32) {
@@ -53,12 +53,12 @@ TEGULA_DEVICE Taps<gpu::Channels<T>> dense_taps(const Filter& p, gpu::Channels<T
   return taps;
 }
 
-template <class T>
-TEGULA_DEVICE Taps<gpu::Channels<T>> taps_of(const Filter& p, gpu::Channels<T> at, bool is_dense) {
-  if constexpr (gpu::Channels<T>::is_wide) {
+template <class Channels>
+TEGULA_DEVICE Taps<Channels> taps_of(const Filter& p, Channels at, bool is_dense) {
+  if constexpr (Channels::is_wide) {
     if (is_dense) return dense_taps(p, at);
   }
-  return Taps<gpu::Channels<T>>::gather(p, at);
+  return Taps<Channels>::gather(p, at);
 }
 
 }  // namespace tegula::conv

@@ -12,7 +12,7 @@ namespace tegula::norm {
 namespace {
 
 // One thread's channels of a group.
-template <class Channels, int Held>
+template <class Channels, int Held, bool HasRest = true>
 struct Share {
   int first;
   int step;
@@ -29,7 +29,7 @@ struct Share {
   template <class Visit>
   TEGULA_DEVICE void for_rest(Visit visit) const {
     TEGULA_NO_UNROLL
-    for (int channel = first + Held * step; channel < end; channel += step) visit(Channels{channel});
+    for (int channel = first + Held * step; HasRest && channel < end; channel += step) visit(Channels{channel});
   }
 
   template <class AnyProblem, class Visit>
@@ -42,29 +42,30 @@ struct Share {
   }
 };
 
-// Teams are numbered by row, or by part of the rows, and then by group.
+// Teams are numbered by row, or by part of the rows, and then by group. Their size is a power of two; or if `Packed`,
+// also any number of warps, which may leave a block's last warps without a team.
 template <class Channels, int Threads, int Held, bool Packed>
 struct Teams {
   int size = 8;
-  int working;  ///< The members that have channels: if `Packed`, as few whole warps as can hold them.
+  int in_block;
   int groups;
   int group_size;
 
   explicit Teams(const Problem& p) : groups(p.groups), group_size(p.group_size) {
     const int wanted = ceil_div(group_size, Held * Channels::width);
-    while (size < Threads && size < wanted) size *= 2;
-    working = Packed ? std::min(size, round_up(wanted, tile::warp_size)) : size;
+    while (size < Threads && size < wanted) size += Packed ? std::min(size, int{tile::warp_size}) : size;
+    in_block = Threads / size;
   }
 
-  [[nodiscard]] int64_t blocks(int rows) const { return ceil_div(int64_t{rows} * groups * size, Threads); }
+  [[nodiscard]] int64_t blocks(int rows) const { return ceil_div(int64_t{rows} * groups, in_block); }
   [[nodiscard]] TEGULA_DEVICE int row() const { return index() / groups; }
 
   /// An idle thread has no channels, but takes part in sums.
-  [[nodiscard]] TEGULA_DEVICE Share<Channels, Held> share(bool is_active) const {
+  template <bool HasRest = true>
+  [[nodiscard]] TEGULA_DEVICE Share<Channels, Held, HasRest> share(bool is_active) const {
     const int start = index() % groups * group_size;
-    const int member = tile::thread_index() & (size - 1);
-    return {start + member * Channels::width, working * Channels::width,
-            is_active && member < working ? start + group_size : 0};
+    return {start + member() * Channels::width, size * Channels::width,
+            is_active && has_team() ? start + group_size : 0};
   }
 
   template <class T>
@@ -79,19 +80,22 @@ struct Teams {
     if (size > tile::warp_size) {
       // Lanes add up the warps' sums: one after another, that would take as long as a row's arithmetic.
       const tile::SharedArray<Bits> scratch{tile::shared_memory() + buffer * scratch_bytes<T>};
-      const int warps = size / tile::warp_size;
-      const int warp = tile::thread_index() / tile::warp_size;
-      if (tile::lane_index() == 0) scratch.store(warp, total);
+      if (tile::lane_index() == 0) scratch.store(tile::thread_index() / tile::warp_size, total);
       tile::sync_block();
-      total = tile::reduce_neighbours(scratch.load((warp & -warps) + (tile::lane_index() & (warps - 1))), warps, add);
+      const int first = (tile::thread_index() - member()) / tile::warp_size;
+      const bool has_part = tile::lane_index() * tile::warp_size < size && has_team();
+      total = tile::reduce_lanes(has_part ? scratch.load(first + tile::lane_index()) : 0, add);
     }
     return std::bit_cast<T>(total);
   }
 
  private:
-  [[nodiscard]] TEGULA_DEVICE int index() const {
-    return tile::block_index() * (Threads / size) + tile::thread_index() / size;
+  [[nodiscard]] TEGULA_DEVICE int own() const { return static_cast<unsigned>(tile::thread_index()) / size; }
+  [[nodiscard]] TEGULA_DEVICE int member() const {
+    return Packed ? tile::thread_index() - own() * size : tile::thread_index() & (size - 1);
   }
+  [[nodiscard]] TEGULA_DEVICE bool has_team() const { return !Packed || own() < in_block; }
+  [[nodiscard]] TEGULA_DEVICE int index() const { return tile::block_index() * in_block + own(); }
 };
 
 template <class Channels>
@@ -134,15 +138,19 @@ struct alignas(8) RowSums {
   TEGULA_DEVICE RowSums operator+(RowSums b) const { return {squares + b.squares, products + b.products}; }
 };
 
+// Instructions are nearly as scarce as bytes, so each order of a gate without a bias is a kernel of its own, for groups
+// that registers hold.
+enum class Form : uint8_t { gated_input, gated_output, any };
+
 // One wave of blocks. A team takes every `parts`-th row. While it works on one, the next is on its way to registers,
-// and the one after that to L2. Instructions are nearly as scarce as bytes, so what Mamba-2 uses, a gate before the
-// norm and no bias, is a kernel of its own.
-template <class Channels, bool Usual>
+// and the one after that to L2.
+template <class Channels, Form Known>
 struct Backward {
   static constexpr int threads = 512;
   static constexpr int held = 2;
+  static constexpr bool has_rest = Known == Form::any;
   using Values = Channels::Values;
-  using Own = Share<Channels, held>;
+  using Own = Share<Channels, held, has_rest>;
 
   BackwardProblem given;
   Teams<Channels, threads, held, true> teams{given};
@@ -150,13 +158,13 @@ struct Backward {
 
   TEGULA_DEVICE void operator()() const {
     BackwardProblem p = given;
-    if constexpr (Usual) {
-      p.gates_input = true;
-      p.gates_output = false;
+    if constexpr (Known != Form::any) {
+      p.gates_input = Known == Form::gated_input;
+      p.gates_output = Known == Form::gated_output;
       p.bias = {};
     }
     const int part = teams.row();
-    const Own own = teams.share(part < sums.parts);
+    const Own own = teams.template share<has_rest>(part < sums.parts);
     float* const weight_sums = sums.line(part, 0);
     const auto clear_bias = [&](Channels at) {
       if (p.bias) at.store_floats(weight_sums + sums.channels, {});
@@ -212,19 +220,19 @@ struct Backward {
   }
 };
 
-bool is_wide(const Problem& p) {
+int alignment(const Problem& p) {
   const auto fits = [&](const auto& view) {
     return gpu::fits(view, p.group_size) && (view.dtype == p.x.dtype || view.dtype == DType::f32);
   };
-  return fits(p.x) && fits(p.z) && fits(p.out) && fits(p.weight) && fits(p.bias);
+  return fits(p.weight) && fits(p.bias) ? gpu::alignment(p.group_size, p.x, p.z, p.out) : 0;
 }
 
-bool is_wide(const BackwardProblem& p) {
-  return is_wide(static_cast<const Problem&>(p)) && gpu::fits(p.dx, p.group_size) && gpu::fits(p.dz, p.group_size);
+int alignment(const BackwardProblem& p) {
+  return std::min(alignment(static_cast<const Problem&>(p)), gpu::alignment(p.group_size, p.dx, p.dz));
 }
 
 void run_forward(const Problem& p, const Resources& resources) {
-  gpu::with_channels(p.x.dtype, is_wide(p), [&]<class Channels>() {
+  gpu::with_channels(p.x.dtype, alignment(p), [&]<class Channels>() {
     const Forward<Channels> kernel{p};
     tile::launch(kernel, {.blocks = kernel.teams.blocks(p.rows),
                           .shared_bytes = kernel.teams.template scratch_bytes<float>,
@@ -235,16 +243,19 @@ void run_forward(const Problem& p, const Resources& resources) {
 
 template <class Body>
 auto with_backward(const BackwardProblem& p, const DeviceInfo& device, std::byte* workspace, Body body) {
-  return gpu::with_channels(p.x.dtype, is_wide(p), [&]<class Channels>() {
+  return gpu::with_channels(p.x.dtype, alignment(p), [&]<class Channels>() {
     const auto with_parts = [&](auto kernel) {
-      const int teams = device.multiprocessors * kernel.threads / kernel.teams.size;
+      const int teams = device.multiprocessors * kernel.teams.in_block;
       kernel.sums = p.sums(std::min(p.rows, std::max(1, teams / p.groups)), workspace);
       return body(kernel);
     };
-    if constexpr (Channels::width == 8) {
-      if (p.gates_input && !p.bias) return with_parts(Backward<Channels, true>{p});
+    if constexpr (Channels::width == 8 && Channels::alignment == 16) {
+      using Any = Backward<Channels, Form::any>;
+      const bool is_usual = !p.bias && p.group_size <= Any::threads * Any::held * Channels::width;
+      if (is_usual && p.gates_input) return with_parts(Backward<Channels, Form::gated_input>{p});
+      if (is_usual && p.gates_output) return with_parts(Backward<Channels, Form::gated_output>{p});
     }
-    return with_parts(Backward<Channels, false>{p});
+    return with_parts(Backward<Channels, Form::any>{p});
   });
 }
 

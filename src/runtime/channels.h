@@ -39,10 +39,11 @@ struct Floats {
   }
 };
 
-/// 16 bytes of T along the last axis of tensors that `fit`; or, if T is void, one element of any type and strides.
-/// Functions take the indices of the other axes.
-template <class T>
+/// 16 bytes of T along the last axis of tensors with that `alignment`; or, if T is void, one element of any type and
+/// strides. Functions take the indices of the other axes.
+template <class T, int Alignment = 16>
 struct Channels {
+  static constexpr int alignment = Alignment;
   static constexpr bool is_wide = !std::is_void_v<T>;
   static constexpr int width = !is_wide ? 1 : Half<T> ? 8 : 4;
   using Values = Floats<width>;
@@ -53,7 +54,11 @@ struct Channels {
   /// A thread waits only at `widen`, so it can have several loads in flight.
   template <int Rank, class... Index>
   [[nodiscard]] TEGULA_DEVICE Raw fetch(const View<Rank>& view, Index... index) const {
-    if constexpr (is_wide) {
+    if constexpr (Alignment == 4) {
+      const auto* words = reinterpret_cast<const uint32_t*>(view.template at<T>(index...) + first);
+      return {{tile::load_global(words), tile::load_global(words + 1), tile::load_global(words + 2),
+               tile::load_global(words + 3)}};
+    } else if constexpr (is_wide) {
       return tile::load_global(reinterpret_cast<const Raw*>(view.template at<T>(index...) + first));
     } else {
       return std::bit_cast<Raw>(view.load(index..., first));
@@ -99,7 +104,9 @@ struct Channels {
 
   template <int Rank, class... Index>
   TEGULA_DEVICE void store(const View<Rank>& view, const Values& values, Index... index) const {
-    if constexpr (is_wide) {
+    if constexpr (Alignment == 4) {
+      store_words(reinterpret_cast<uint32_t*>(view.template at<T>(index...) + first), narrow(values));
+    } else if constexpr (is_wide) {
       tile::store_global(reinterpret_cast<Raw*>(view.template at<T>(index...) + first), narrow(values));
     } else {
       view.store(values[0], index..., first);
@@ -155,22 +162,46 @@ struct Channels {
  private:
   static constexpr int run = is_wide ? 4 : 1;
   using Run = tile::Vector<float, run>;
+
+  TEGULA_DEVICE static void store_words(uint32_t* target, const Raw& raw) {
+    const auto store_pair = [&](int i) {
+      tile::store_global(reinterpret_cast<tile::Vector<uint32_t, 2>*>(target + i), {{raw[i], raw[i + 1]}});
+    };
+    if (reinterpret_cast<uintptr_t>(target) % 8 == 0) {
+      store_pair(0);
+      store_pair(2);
+    } else {
+      tile::store_global(target, raw[0]);
+      store_pair(1);
+      tile::store_global(target + 3, raw[3]);
+    }
+  }
 };
 
-/// Whether 16-byte accesses reach a tensor's channels, which come in runs of `count`. An absent tensor fits.
+/// Whether aligned accesses of `access` bytes reach a tensor's channels, which come in runs of `count`, each a multiple
+/// of 16 bytes. An absent tensor fits.
 template <int Rank>
-bool fits(const View<Rank>& view, int count) {
-  int64_t offsets = count;
+bool fits(const View<Rank>& view, int count, int access = 16) {
+  int64_t offsets = 0;
   for (int axis = 0; axis < Rank - 1; ++axis) offsets |= view.strides[axis];
   const auto bytes = static_cast<uintptr_t>(offsets) * size_of(view.dtype) | reinterpret_cast<uintptr_t>(view.data);
-  return !view || (view.strides[Rank - 1] == 1 && bytes % 16 == 0);
+  return !view ||
+         (view.strides[Rank - 1] == 1 && bytes % access == 0 && int64_t{count} * size_of(view.dtype) % 16 == 0);
 }
 
-/// Calls `body.operator()<Channels<T>>()`, with the wide form of `dtype` if `wide`.
+/// What all the tensors fit: 16; 4, as the rows of a projection do if the heads are few but even; or 0.
+int alignment(int count, const auto&... views) {
+  return (fits(views, count) && ...) ? 16 : (fits(views, count, 4) && ...) ? 4 : 0;
+}
+
+/// Calls `body.operator()<Channels<T>>()`, with the widest form of `dtype` that has a kernel for this alignment.
 template <class Body>
-decltype(auto) with_channels(DType dtype, bool wide, Body&& body) {
-  if (!wide) return body.template operator()<Channels<void>>();
-  return with_float_type(dtype, [&]<class T>() { return body.template operator()<Channels<T>>(); });
+decltype(auto) with_channels(DType dtype, int alignment, Body&& body) {
+  if (alignment == 16) {
+    return with_float_type(dtype, [&]<class T>() { return body.template operator()<Channels<T>>(); });
+  }
+  if (alignment == 4 && dtype == DType::bf16) return body.template operator()<Channels<bf16, 4>>();
+  return body.template operator()<Channels<void>>();
 }
 
 }  // namespace tegula::gpu

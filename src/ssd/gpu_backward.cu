@@ -162,9 +162,7 @@ class Pass {
   void split(const View<4>& source, const Planes& target, int thirds, const View<4>& z = {},
              const View<4>& dz = {}) const {
     if (target.term_stride == 0) return;
-    const bool wide =
-        gpu::fits(source, target.columns) && gpu::fits(z, target.columns) && gpu::fits(dz, target.columns);
-    gpu::with_channels(source.dtype, wide, [&]<class Channels>() {
+    gpu::with_channels(source.dtype, gpu::alignment(target.columns, source, z, dz), [&]<class Channels>() {
       const Split<Channels> kernel{source, z, dz, target, terms_, p_.batch, p_.length, thirds};
       launch(kernel, ceil_div<int64_t>(kernel.items(), kernel.threads));
     });

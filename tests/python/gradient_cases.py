@@ -12,7 +12,7 @@ def amid_nan(backend, shape, dtype, layout="aligned"):
     """A random slice of a wider tensor that otherwise holds NaN."""
     if layout == "transposed":
         return amid_nan(backend, (*shape[:-2], shape[-1], shape[-2]), dtype).mT
-    margin = {"aligned": 8, "odd": 3}[layout]
+    margin = {"aligned": 8, "even": 2, "odd": 3}[layout]
     wide = torch.full((*shape[:-1], shape[-1] + 2 * margin), math.nan, dtype=dtype, device=backend.device)
     return wide[..., margin:-margin].copy_(torch.randn(shape))
 

@@ -88,6 +88,11 @@ def test_contiguous_tokens_in_aligned_rows(backend, dtype):
     check(padded)
 
 
+@pytest.mark.parametrize("layout", ["even", "odd"])
+def test_16_bit_rows_out_of_line(backend, layout):
+    check(inputs(backend, (2, 37, 40), torch.bfloat16, layout=layout, states=2))
+
+
 def test_labels_in_short_rows(backend):
     labels = indices(backend, [[0, 0], [0, 1], [5, 5]])
     check(inputs(backend, (3, 2, 8), states=3) | {"seq_idx": labels})

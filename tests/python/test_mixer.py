@@ -91,6 +91,12 @@ def test_options_and_layouts(backend, layout):
     check_with_states(case | {"norm_before_gate": True, "norm_group_size": 4, "eps": 0.1}, 2)
 
 
+def test_two_heads_put_the_packed_rows_out_of_line(backend):
+    case = inputs(backend, length=20, dtype=torch.bfloat16)
+    case |= {name: case[name][:2] for name in ("dt_bias", "A", "D")} | {"zxbcdt": case["zxbcdt"][..., :-2].contiguous()}
+    check(lambda **c: (tegula.mamba2_mixer(**c),), lambda **c: (reference.mamba2_mixer(**c),), case)
+
+
 def test_packed_sequences(backend):
     case = inputs(backend, batch=1, length=100)
     check_with_states(case | {"cu_seqlens": torch.tensor([0, 2, 2, 70, 100], device=backend.device)}, 4)

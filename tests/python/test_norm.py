@@ -41,18 +41,19 @@ def test_sizes_and_parameter_types(backend, shape, parameters):
     check(backend, shape, torch.bfloat16, bias=True, parameters=parameters)
 
 
-@pytest.mark.parametrize("layout", ["odd", "transposed"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("layout", ["even", "odd", "transposed"])
 @pytest.mark.parametrize("gate", ["before", "after"])
-def test_strides(backend, layout, gate):
-    check(backend, (11, 96), torch.float32, gate, layout, group_size=24)
+def test_strides(backend, dtype, layout, gate):
+    check(backend, (11, 96), dtype, gate, layout, group_size=24)
 
 
-@pytest.mark.parametrize("bias", [False, True])
-@pytest.mark.parametrize("channels", [2048, 5120, 8200])
-def test_a_team_takes_several_rows(backend, channels, bias, request):
+@pytest.mark.parametrize(("gate", "bias"), [("before", False), ("after", False), ("before", True)])
+@pytest.mark.parametrize("channels", [1536, 5120, 8200])
+def test_a_team_takes_several_rows(backend, channels, gate, bias, request):
     if backend.name == "emulated":
         request.getfixturevalue("emulator").set_multiprocessors(1)
-    check(backend, (1201 if backend.name == "cuda" else 19, channels), torch.bfloat16, bias=bias)
+    check(backend, (1201 if backend.name == "cuda" else 19, channels), torch.bfloat16, gate, bias=bias)
 
 
 def test_extreme_gates_and_zero_rows(backend):

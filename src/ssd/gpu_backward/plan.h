@@ -31,7 +31,7 @@ class Planner {
   [[nodiscard]] Cut best_cut() const {
     constexpr int most_unit_heads = 48;
     constexpr int most_rounds = 4;
-    constexpr double memory_price = 0.1;  // The time that is worth saving the whole workspace.
+    constexpr double memory_price = 0.06;  // The time that is worth saving the whole workspace.
     const int group_heads = w_.p.heads / w_.p.groups;
     Cut best{};
     double best_cost = INFINITY;
@@ -72,7 +72,7 @@ class Planner {
   }
 
   [[nodiscard]] double step_time(int64_t blocks, int sharing) const {
-    return waves(blocks, sharing) * (sharing == 1 ? 0.86 : 0.06 + 0.56 * sharing);
+    return waves(blocks, sharing) * (0.42 + 0.45 * sharing);
   }
 
   // Two passes are nearly twice the work, and need windows that are worth a launch.
