@@ -14,7 +14,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 CHIPS = ["gfx90a", "gfx942", "gfx950"]
-FIELDS = {"wavefront_size": 64, "group_segment_fixed_size": 0, "private_segment_fixed_size": 0}
+FIELDS = {"wavefront_size": 64, "group_segment_fixed_size": 0, "vgpr_spill_count": 0}
+# Scalars that move to vector lanes can leave an unused stack frame, so its size says nothing.
+STACK_STORE = r"\b(scratch|buffer)_store"
 
 # The instructions that some kernels must have, by a pattern of their names. Each chip must have such kernels.
 MFMA = r"v_mfma_f32_16x16x16_?b?f16"
@@ -50,6 +52,7 @@ def faults(code: Path, chip: str, llvm: Path) -> Iterator[tuple[str, list[str]]]
         name, body = output("c++filt", "--no-params", fields["name"]).strip(), bodies[fields["name"]]
         wanted = [spelled(one, chip) for pattern, some in KERNELS.items() if re.search(pattern, name) for one in some]
         found = [f"{key} is {fields[key]}, not {value}" for key, value in FIELDS.items() if int(fields[key]) != value]
+        found += ["stores to scratch memory"] if re.search(STACK_STORE, body) else []
         yield name, found + [f"lacks {pattern}" for pattern in wanted if not re.search(pattern, body)]
 
 
