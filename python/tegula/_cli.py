@@ -46,7 +46,10 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="draw a chart (default: bench.png)",
     )
-    timing.add_argument("--models", action="store_true", help="time patched transformers models, not operations")
+    source = timing.add_mutually_exclusive_group()
+    source.add_argument("--models", action="store_true", help="time patched transformers models, not operations")
+    source.add_argument("--sweep", type=int, metavar="N", help="time N random problems; rank them by time over floor")
+    timing.add_argument("--seed", type=int, default=0, help="of the sweep")
     timing.add_argument("--kernel", help="force one of the kernels that `tegula info` lists")
     timing.add_argument("--no-peers", dest="peers", action="store_false", help="time only tegula")
     timing.set_defaults(command=_bench)
@@ -108,7 +111,10 @@ def _bench(options: argparse.Namespace) -> int:
         if getattr(options, option) and importlib.util.find_spec(package) is None:
             print(f"tegula bench: --{option} needs {package}; run `pip install {package}`", file=sys.stderr)
             return 2
-    rows = bench.rows(options.device, *options.patterns, models=options.models)
+    if options.sweep is None:
+        rows = bench.rows(options.device, *options.patterns, models=options.models)
+    else:
+        rows = bench.select(bench.sweep(options.device, options.sweep, options.seed), *options.patterns)
     if not rows:
         print(f"tegula bench: no row matches {options.patterns}; `tegula bench --list` names them", file=sys.stderr)
         return 2
@@ -116,7 +122,9 @@ def _bench(options: argparse.Namespace) -> int:
         print("\n".join(row.name for row in rows))
         return 0
 
-    results = bench.run(rows, options.device, kernel=options.kernel, peers=options.peers)
+    results = bench.run(rows, options.device, kernel=options.kernel, peers=options.peers and options.sweep is None)
+    if options.sweep:
+        results.sort(key=lambda result: result.floor_us / result.us if result.us else 0)
     if options.json:
         print(bench.to_json(results, options.device))
     else:

@@ -73,6 +73,17 @@ def test_bench_refuses_a_chart_that_it_cannot_write_before_it_runs(capsys):
     assert "must be a .png, .svg or .pdf file" in capsys.readouterr().err
 
 
+def test_a_sweep_is_seeded_and_ranked_by_time_over_floor(capsys):
+    names = [row.name for row in bench.sweep("cpu", 10, seed=3)]
+    assert names == [row.name for row in bench.sweep("cpu", 20, seed=3)][:10]
+    assert names != [row.name for row in bench.sweep("cpu", 10, seed=4)]
+    assert main(["bench", "--sweep", "10", "--seed", "3", "--device", "cpu", "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    assert {row["name"] for row in rows} == set(names)
+    gaps = [row["us"] / row["floor_us"] for row in rows]
+    assert gaps == sorted(gaps, reverse=True)
+
+
 def test_bench_fails_on_an_unknown_kernel(capsys):
     assert main(["bench", _demo.JOBS["cpu"][0].row, "--device", "cpu", "--no-peers", "--kernel", "nope"]) == 1
     assert "found 'nope'" in capsys.readouterr().out

@@ -2,7 +2,7 @@
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from types import ModuleType
@@ -60,6 +60,11 @@ def import_peer(name: str) -> ModuleType | None:
     return None if compat.is_stand_in(module) else module
 
 
+def operation_modules() -> dict[str, ModuleType]:
+    names = (module.name for module in pkgutil.iter_modules(operations.__path__))
+    return {name: importlib.import_module(f"{operations.__name__}.{name}") for name in names}
+
+
 def rows(device: torch.device | str, *patterns: str, models: bool = False) -> list[Row]:
     """List the rows for a device, named `operation/row`; with `patterns`, those whose name contains one of them.
 
@@ -69,8 +74,12 @@ def rows(device: torch.device | str, *patterns: str, models: bool = False) -> li
         found = list(importlib.import_module("tegula.bench._models").rows(torch.device(device)))
     else:
         found = [
-            replace(row, name=f"{module.name}/{row.name}")
-            for module in pkgutil.iter_modules(operations.__path__)
-            for row in importlib.import_module(f"{operations.__name__}.{module.name}").rows(torch.device(device))
+            replace(row, name=f"{name}/{row.name}")
+            for name, module in operation_modules().items()
+            for row in module.rows(torch.device(device))
         ]
+    return select(found, *patterns)
+
+
+def select(found: Iterable[Row], *patterns: str) -> list[Row]:
     return [row for row in found if any(fnmatchcase(row.name, f"*{pattern}*") for pattern in patterns or [""])]

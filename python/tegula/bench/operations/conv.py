@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tegula.bench import Call, Row, Work
+from tegula.bench import Call, Dice, Row, Work
 from tegula.conv import causal_conv, causal_conv_step
 
 WIDTH = 4
@@ -61,3 +61,12 @@ def _step_row(device: torch.device, batch: int, channels: int) -> Row:
 
     size = 2 * batch * channels * WIDTH
     return Row(f"step {batch}x{channels}", Work(size, size), inputs, lambda made: partial(causal_conv_step, *made))
+
+
+def draw(device: torch.device, dice: Dice, most_bytes: int) -> Row:
+    channels, kind = 32 * dice.size(576, 16), dice.choice(["forward", "train", "step"])
+    if kind == "step":
+        return _step_row(device, dice.size(1024), channels)
+    tokens = dice.size(most_bytes // (10 * channels), 16)
+    batch = dice.size(min(tokens // 64, 64))
+    return _row(device, f"{kind} c{channels}", (batch, tokens // batch, channels), trains=kind == "train")

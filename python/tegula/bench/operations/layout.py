@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import tegula
-from tegula.bench import Call, Row, Work
+from tegula.bench import Call, Dice, Row, Work
 
 F32, BF16, E4M3 = torch.float32, torch.bfloat16, torch.float8_e4m3fn
 NAMES = {F32: "fp32", BF16: "bf16", E4M3: "e4m3"}
@@ -107,3 +108,18 @@ def rows(device: torch.device) -> Iterator[Row]:
     for (first, *rest), dims, source, target, peer_us in PERMUTATIONS:
         yield _permute_row(device, (-(-first // share), *rest), dims, source, target, peer_us)
     yield from _group_rows(device, 16384 // share, 7168)
+
+
+def draw(device: torch.device, dice: Dice, most_bytes: int) -> Row:
+    elements = dice.size(most_bytes // 16, 2**14)
+    if dice.random() < 0.25:
+        width = GROUP * dice.size(128)
+        row = dice.choice(list(_group_rows(device, elements // width, width)))
+        return replace(row, h100_peer_us=None)
+    shape = [elements]
+    for _ in range(dice.randint(1, 3)):
+        size = dice.size(shape[0] // 2, 2)
+        shape[:1] = [max(shape[0] // size, 1), size]
+    dims = dice.sample(range(len(shape)), len(shape))
+    source, target = dice.choice([(BF16, BF16), (BF16, BF16), (F32, F32), (F32, BF16), (E4M3, BF16), (BF16, E4M3)])
+    return _permute_row(device, tuple(shape), tuple(dims), source, target, None)

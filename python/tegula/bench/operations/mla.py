@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tegula.bench import Call, Row, Work, import_peer
+from tegula.bench import Call, Dice, Row, Work, import_peer
 from tegula.bench._row import PYTORCH_PEERS
 from tegula.mla import mla_decode, mla_schedule
 from tegula.mla_cache import MlaCache
@@ -273,3 +273,21 @@ _CPU: list[Shape | SparseShape] = [
 def rows(device: torch.device) -> Iterable[Row]:
     shapes: Sequence[Shape | SparseShape] = [*_GPU, *_SPARSE] if device.type == "cuda" else _CPU
     return [shape.row(device) for shape in shapes]
+
+
+def draw(device: torch.device, dice: Dice, most_bytes: int) -> Row:
+    heads, queries = dice.choice([8, 12, 16, 20, 32, 40, 64, 96, 128]), dice.choice([1, 1, 1, 2, 3, 4, 8])
+    format = dice.choice(["plain"] * 4 + ["e4m3", "e5m2", "deepseek_v32", "deepseek_v4", "int8", "int4"])
+    most_keys = most_bytes // (1152 * -(-heads * queries // 64))
+    batch = dice.size(min(1024, most_keys // 2048))
+    if format != "plain" and dice.random() < 0.4:
+        topk = dice.size(2048, 128)
+        name = f"{format} h{heads} q{queries} {batch}xtop{topk}"
+        return SparseShape(name, heads, queries, batch, topk, format).row(device)
+
+    length, page_size = dice.size(most_keys // batch, 64), dice.choice([1, 16, 32, 64, 64, 128, 256])
+    widths = [(576, 512)] * 3 + [(512, 512), (320, 256), (288, 256)] * (format == "plain")
+    width, value_width = (512, 512) if format == "deepseek_v4" else dice.choice(widths)
+    lengths = [dice.randint(1, 2 * length) for _ in range(batch)]
+    name = f"{format} w{width} h{heads} q{queries} {batch}x~{length} page{page_size}"
+    return Shape(name, heads, queries, lengths, None, 0, page_size, width, value_width, format).row(device)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tegula.bench import Row, Work
+from tegula.bench import Dice, Row, Work
 from tegula.norm import rms_norm
 
 # Tokens, channels and the size of a group.
@@ -47,3 +47,10 @@ def _row(device: torch.device, model: str, tokens: int, channels: int, group_siz
 def _pytorch(x: Tensor, weight: Tensor, z: Tensor) -> Tensor:
     """For one group."""
     return functional.rms_norm(x * functional.silu(z), weight.shape, weight, 1e-6)
+
+
+def draw(device: torch.device, dice: Dice, most_bytes: int) -> Row:
+    groups, kind = dice.choice([1, 1, 2, 8]), dice.choice(["forward", "train"])
+    channels = 256 * dice.size(64, 2)
+    tokens = dice.size(most_bytes // (16 * channels))
+    return _row(device, f"{kind} g{groups}", tokens, channels, channels // groups, trains=kind == "train")

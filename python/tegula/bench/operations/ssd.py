@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tegula.bench import Call, Row, Work, import_peer
+from tegula.bench import Call, Dice, Row, Work, import_peer
 from tegula.bench._row import PYTORCH_PEERS
 from tegula.ssd import ssd_scan, ssd_step
 
@@ -216,3 +216,17 @@ def _chunked_scan(dtype: torch.dtype, inputs: Inputs) -> Call:
         return out
 
     return call
+
+
+def draw(device: torch.device, dice: Dice, most_bytes: int) -> Row:
+    heads, groups = dice.choice([(8, 1), (16, 1), (24, 1), (48, 1), (64, 8), (80, 1), (112, 2), (128, 8), (256, 8)])
+    head_dim, state = dice.choice([(64, 128)] * 4 + [(64, 64), (80, 128), (128, 128), (128, 256), (32, 128)])
+    kind = dice.choice(["scan", "scan", "train", "step"])
+    if kind == "step":
+        batch = dice.size(min(most_bytes // (8 * heads * head_dim * state), 1024))
+        return _step_row(device, dice.choice([torch.float32, torch.float16]), Shape(batch, 1, heads, head_dim, state))
+    tokens = dice.size(most_bytes // (8 * heads * head_dim), 16)
+    batch = dice.size(min(tokens // 64, 64))
+    shape = Shape(batch, tokens // batch, heads, head_dim, state, groups)
+    name = f"h{heads}x{head_dim} state{state} g{groups}"
+    return _scan_row(device, name, shape) if kind == "scan" else _training_row(device, name, shape)
