@@ -6,16 +6,20 @@
 namespace tegula::mla::gpu {
 namespace {
 
+/// The blocks that a multiprocessor has registers for.
+constexpr int most_resident(int rows) { return rows == strip_rows ? 3 : 2; }
+
+/// It does not let the next grid start early: the blocks that combine would crowd onto the first multiprocessors to
+/// come free.
 template <class T, int Rows, Reading How>
 struct Decode {
   static constexpr int threads = warps * warp_size;
-  static constexpr int blocks_per_multiprocessor = Rows == strip_rows ? 3 : 2;
-  using Memory = Layout<Rows>;
+  static constexpr int blocks_per_multiprocessor = most_resident(Rows);
+  using Memory = Layout<Rows, How>;
 
-  Job<Rows> job;
+  Job<Rows, How> job;
 
   TEGULA_DEVICE void operator()() const {
-    allow_next_grid();
     wait_for_previous_grid();
     Walker walker(find_share<threads>(job.split, thread_index(), Memory::scratch(), [] { sync_block(); }));
     TEGULA_NO_UNROLL
@@ -57,21 +61,37 @@ bool can_cut(const Problem& problem) {
 
 /// How a problem runs on a device.
 struct Choice {
-  bool general;
-  bool converts;
+  DType type;  ///< Of the products.
+  Reading reading;
+  bool raw;
   Slicing slicing;
   int rows;
   Plan plan;
 };
 
+/// Calls `body.operator()<T, Rows, How>()` for the kernel that was chosen.
+template <class Body>
+auto with_kernel(const Choice& choice, Body body) {
+  const auto with_rows = [&]<class T, Reading How>() {
+    return choice.rows == strip_rows ? body.template operator()<T, strip_rows, How>()
+                                     : body.template operator()<T, 2 * strip_rows, How>();
+  };
+  if (choice.reading == Reading::direct) return with_rows.template operator()<f16, Reading::direct>();
+  return with_half_type(choice.type, [&]<class T>() {
+    return choice.reading == Reading::general ? body.template operator()<T, strip_rows, Reading::general>()
+                                              : with_rows.template operator()<T, Reading::staged>();
+  });
+}
+
+int shared_bytes(const Choice& choice) {
+  return with_kernel(choice, [&]<class, int Rows, Reading How>() { return Layout<Rows, How>{choice.raw}.bytes(); });
+}
+
 /// As many blocks as registers and shared memory allow.
 int resident_blocks(const Choice& choice, const DeviceInfo& device) {
   constexpr int reserved = 1024;  // For each block but the first.
-  const bool narrow = choice.rows == strip_rows;
-  const int bytes =
-      narrow ? Layout<strip_rows>{choice.converts}.bytes() : Layout<2 * strip_rows>{choice.converts}.bytes();
-  const int most = narrow && choice.converts ? 3 : 2;
-  return within((device.shared_bytes + reserved) / (bytes + reserved), 1, most) * device.multiprocessors;
+  const int fitting = (device.shared_bytes + reserved) / (shared_bytes(choice) + reserved);
+  return within(fitting, 1, most_resident(choice.rows)) * device.multiprocessors;
 }
 
 Choice choose(const Problem& problem, const DeviceInfo& device) {
@@ -79,13 +99,19 @@ Choice choose(const Problem& problem, const DeviceInfo& device) {
   choice.slicing = with_cache_format(problem.format, [&]<class Format>() { return Slicing::of<Format>(problem); });
   const bool cache_aligned = choice.slicing.scale_bytes > 0 ||
                              (is_aligned(problem.latent) && is_aligned(problem.rope) && is_aligned(problem.extra));
-  choice.general = !can_cut(problem) || problem.rope_width > window_rope || choice.slicing.row_rope_bytes % 16 != 0 ||
-                   !cache_aligned || !is_aligned(problem.q_latent) || !is_aligned(problem.q_rope);
-  choice.converts = choice.general || problem.format != CacheFormat::plain;
+  const bool general = !can_cut(problem) || problem.rope_width > window_rope ||
+                       choice.slicing.row_rope_bytes % 16 != 0 || !cache_aligned || !is_aligned(problem.q_latent) ||
+                       !is_aligned(problem.q_rope);
+  // e4m3 is exact in float16, and takes the fewest instructions to get there.
+  choice.type = problem.fp8_queries() ? DType::f16 : problem.out.dtype;
+  const bool direct = choice.type == DType::f16 && problem.format == CacheFormat::e4m3;
+  choice.reading = general ? Reading::general : direct ? Reading::direct : Reading::staged;
+  choice.raw = general || problem.format != CacheFormat::plain;
 
   // A gang's blocks read the same keys at about the same time, so all but one find them in L2.
   const int rows = ceil_div(problem.tokens(), std::max(problem.requests(), 1)) * problem.group();
-  choice.rows = choice.general || rows <= strip_rows ? strip_rows : 2 * strip_rows;
+  choice.rows = general || rows <= strip_rows ? strip_rows : 2 * strip_rows;
+  if (shared_bytes(choice) > device.shared_bytes) choice.rows = strip_rows;
   const int blocks = resident_blocks(choice, device);
   const int gang = std::min({ceil_div(rows, choice.rows), blocks, 8});
   choice.plan = make_plan(problem, Team::of(choice.rows, gang), blocks);
@@ -98,7 +124,7 @@ void launch_decode(const Problem& problem, const Choice& choice, const Resources
   const int windows = std::max(ceil_div(problem.value_width, window_latent), ceil_div(problem.rope_width, window_rope));
   for (int first = 0; first < problem.tokens(); first += choice.plan.launch_tokens) {
     const Decode<T, Rows, How> decode{{.split = make_split(problem, choice.plan, first, resources.workspace),
-                                       .layout = {choice.converts},
+                                       .layout = {choice.raw},
                                        .slicing = choice.slicing,
                                        .windows = windows,
                                        .cuts = can_cut(problem)}};
@@ -118,23 +144,10 @@ size_t workspace(const Problem& problem, const DeviceInfo& device) {
   return make_partials(problem, plan, 0, plan.launch_tokens).bytes();
 }
 
-template <class T, Reading How>
-void launch_rows(const Problem& problem, const Choice& choice, const Resources& resources) {
-  if (choice.rows == strip_rows) return launch_decode<T, strip_rows, How>(problem, choice, resources);
-  launch_decode<T, 2 * strip_rows, How>(problem, choice, resources);
-}
-
 void run(const Problem& problem, const Resources& resources) {
   const Choice choice = choose(problem, resources.device);
-  // e4m3 is exact in float16, and takes the fewest instructions to get there.
-  const DType type = problem.fp8_queries() ? DType::f16 : problem.out.dtype;
-  if (!choice.general && type == DType::f16 && problem.format == CacheFormat::e4m3) {
-    return launch_rows<f16, Reading::direct>(problem, choice, resources);
-  }
-  with_half_type(type, [&]<class T>() {
-    if (choice.general) return launch_decode<T, strip_rows, Reading::general>(problem, choice, resources);
-    launch_rows<T, Reading::staged>(problem, choice, resources);
-  });
+  with_kernel(choice,
+              [&]<class T, int Rows, Reading How>() { launch_decode<T, Rows, How>(problem, choice, resources); });
 }
 
 }  // namespace

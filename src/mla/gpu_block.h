@@ -7,46 +7,66 @@
 namespace tegula::mla::gpu {
 
 /// What the host decides for a launch.
-template <int Rows>
+template <int Rows, Reading How>
 struct Job {
   Split split;
-  Layout<Rows> layout;
+  Layout<Rows, How> layout;
   Slicing slicing;
   int windows;  ///< That a row's columns fill.
   bool cuts;    ///< Whether a row's keys may be cut among blocks. If not, a piece's one tile stands for them all.
 };
 
 /// Products are in T. Where values are wider than a window, general reading makes a pass over the keys for each.
+///
+/// Direct reading is bound by the latency of a step, so there the values lag one step behind: a step's weights are
+/// worked out beside the next one's scores, and multiplied while the warps add those up.
 template <class T, int Rows, Reading How>
 class Attention {
-  using Memory = Layout<Rows>;
+  using Memory = Layout<Rows, How>;
   static constexpr int strip_count = Rows / strip_rows;
   static constexpr bool general = How == Reading::general;
   static constexpr bool direct = How == Reading::direct;
+  static constexpr int stages = Memory::stages;
   static constexpr float slack = 6;
+  using Weights = typename Strip<T>::Block[strip_count];
 
  public:
-  TEGULA_DEVICE Attention(const Job<Rows>& job, int pass)
+  TEGULA_DEVICE Attention(const Job<Rows, How>& job, int pass)
       : job_(job), problem_(job.split.problem), warp_(warp_index()), pass_(pass) {}
 
   TEGULA_DEVICE void run() {
     const int steps = start();
+    Scores scores[strip_count];
+    Weights weights;
+    for_each_strip([&](int i) { fill(scores[i], -infinity); });
     TEGULA_NO_UNROLL
     for (int step = 0; step < steps; ++step) {
-      if (step % batch_steps == batch_steps - 2) look_up(step / batch_steps + 1);
-      Scores scores[strip_count] = {};
-      const auto keys = ready_keys(scores, step, steps);
-      add_scores(scores, strips_, keys);
+      if (step % batch_steps == batch_steps - stages) look_up(step / batch_steps + 1);
+      if constexpr (direct) weigh(weights, scores);
+      for_each_strip([&](int i) { fill(scores[i], 0.0F); });
+      const auto keys = score_keys(scores, step, steps);
 
       const auto* address = load_shared<std::byte*>(Memory::address(step * step_keys + lane_index() % step_keys));
       const auto absent = static_cast<uint32_t>(ballot(address == nullptr));
       add_shares(scores, step);
-      if (absent != 0 || step >= unmasked_steps_) mask_strips(scores, step, absent);
+      if constexpr (direct) {
+        add_values(strips_, weights, RawSlice{stage_of(larger(step - 1, 0))});
+        sync_warp();
+        start_copies(step + 2, steps);
+      }
 
-      typename Strip<T>::Block weights[strip_count];
-      for_each_strip([&](int i) { weights[i] = strips_[i].weigh(scores[i], problem_.max_scores ? 0 : slack); });
-      add_values(strips_, weights, keys);
-      sync_warp();
+      if (absent != 0 || step >= unmasked_steps_) mask_strips(scores, step, absent);
+      make_room(strips_, scores, problem_.max_scores ? 0 : slack);
+      if constexpr (!direct) {
+        weigh(weights, scores);
+        add_values(strips_, weights, keys);
+        sync_warp();
+      }
+    }
+    if constexpr (direct) {
+      wait_copies();
+      weigh(weights, scores);
+      if (steps > 0) add_values(strips_, weights, RawSlice{stage_of(steps - 1)});
     }
     finish();
   }
@@ -58,10 +78,14 @@ class Attention {
     for (int strip = 0; strip < strip_count; ++strip) visit(strip);
   }
 
-  [[nodiscard]] TEGULA_DEVICE Memory layout() const { return {How != Reading::staged || job_.layout.converts}; }
+  [[nodiscard]] TEGULA_DEVICE Memory layout() const { return {How != Reading::staged || job_.layout.raw}; }
 
   [[nodiscard]] TEGULA_DEVICE Slicing slicing() const {
     return direct ? Slicing::of<cache::E4m3>(problem_) : job_.slicing;
+  }
+
+  [[nodiscard]] TEGULA_DEVICE Shared stage_of(unsigned step) const {
+    return layout().stage(warp_, static_cast<int>(step % stages));
   }
 
   TEGULA_DEVICE static Piece piece() { return load_record<Piece>(Memory::piece()); }
@@ -96,6 +120,7 @@ class Attention {
         queries[i].store(spare(), problem_, direct);
         strips_[i].take_queries(spare());
       });
+      if constexpr (direct) start_copies(1, steps);
     }
     for_each_strip([&](int i) { strips_[i].clear(); });
     return steps;
@@ -118,34 +143,49 @@ class Attention {
     entry_ = load_entry(own, batch + 1);
   }
 
+  /// Past the last step, direct reading copies zeros: a branch would keep the copies from overlapping with products.
   TEGULA_DEVICE void start_copies(int step, int steps) const {
-    const Shared target = layout().stage(warp_, step & 1);
+    const Shared target = stage_of(step);
     const Shared keys = Memory::address(step * step_keys);
-    if (step < steps && layout().converts) copy_keys(RawSlice{target}, keys, slicing(), warp_);
-    if (step < steps && !layout().converts) copy_keys(Slice<T>{target}, keys, problem_, warp_);
+    const bool wanted = direct || step < steps;
+    if (wanted && layout().raw) copy_keys(RawSlice{target}, keys, slicing(), warp_);
+    if (wanted && !layout().raw) copy_keys(Slice<T>{target}, keys, problem_, warp_);
     commit_copies();
   }
 
-  /// Refills the stage of the step before, and returns this step's keys.
-  TEGULA_DEVICE auto ready_keys(Scores (& /*scores*/)[strip_count], int step, int steps) const
-    requires(!general)
+  TEGULA_DEVICE void weigh(Weights& weights, Scores (&scores)[strip_count]) {
+    for_each_strip([&](int i) { weights[i] = strips_[i].weigh(scores[i]); });
+  }
+
+  /// Adds the warp's share of a step's scores, and returns its keys.
+  TEGULA_DEVICE RawSlice score_keys(Scores (&scores)[strip_count], int step, int /*steps*/) const
+    requires(direct)
+  {
+    wait_copies<1>();
+    sync_warp();
+    const RawSlice keys{stage_of(step)};
+    add_scores(scores, strips_, keys, spare());
+    return keys;
+  }
+
+  /// This one first refills the stage of the step before.
+  TEGULA_DEVICE Slice<T> score_keys(Scores (&scores)[strip_count], int step, int steps) const
+    requires(How == Reading::staged)
   {
     start_copies(step + 1, steps);
     wait_copies<1>();
     sync_warp();
-    const Shared stage = layout().stage(warp_, step & 1);
-    if constexpr (direct) {
-      return RawSlice{stage};
-    } else {
-      if (!layout().converts) return Slice<T>{stage};
-      convert_keys(spare(), RawSlice{stage}, problem_.format, warp_);
+    if (layout().raw) {
+      convert_keys(spare(), RawSlice{stage_of(step)}, problem_.format, warp_);
       sync_warp();
-      return spare();
     }
+    const Slice<T> keys{layout().stage(warp_, layout().raw ? stages : step & 1)};
+    add_scores(scores, strips_, keys);
+    return keys;
   }
 
-  /// Adds the scores of the other windows, and returns the keys of the pass's own.
-  TEGULA_DEVICE Slice<T> ready_keys(Scores (&scores)[strip_count], int step, int /*steps*/)
+  /// This one goes through all windows, and ends on the pass's own.
+  TEGULA_DEVICE Slice<T> score_keys(Scores (&scores)[strip_count], int step, int /*steps*/)
     requires(general)
   {
     const int row = lane_index() % step_keys;
@@ -158,8 +198,8 @@ class Attention {
       }
       fill_keys(spare(), load_shared<KeyAddress>(Memory::address(step * step_keys + row)), problem_, slice_number);
       sync_warp();
-      if (turn == job_.windows) return spare();
       add_scores(scores, strips_, spare());
+      if (turn == job_.windows) return spare();
       sync_warp();
     }
   }
@@ -277,7 +317,7 @@ class Attention {
             permute_bytes(even[1], odd[1], 0x5410), permute_bytes(even[1], odd[1], 0x7632)};
   }
 
-  const Job<Rows>& job_;
+  const Job<Rows, How>& job_;
   const Problem& problem_;
   int warp_;
   int pass_;

@@ -15,7 +15,6 @@ constexpr int strip_rows = 16;
 constexpr int latent_columns = 128;
 constexpr int rope_columns = 16;
 constexpr int slice_columns = latent_columns + rope_columns;
-constexpr int stages = 2;  ///< More were slower: the other blocks of a multiprocessor keep its memory busy.
 
 /// Addresses are looked up for this many keys at once, by a thread each.
 constexpr int batch_keys = 128;
@@ -118,9 +117,9 @@ struct alignas(16) KeyAddress {
   std::byte* rest;
 };
 
-/// The block's shared memory. After the parts here, each warp has a slice to convert into, unless the cache is plain,
-/// and then its stages.
-template <int Rows>
+/// The block's shared memory. After the parts here, each warp has its stages, and then perhaps a slice of its own: for
+/// converted keys, or for queries that direct reading has no registers for.
+template <int Rows, Reading How>
 struct Layout {
   static constexpr int strip_score_bytes = strip_rows * step_keys * sizeof(float);
   static constexpr int step_score_bytes = warps * Rows / strip_rows * strip_score_bytes;
@@ -128,11 +127,14 @@ struct Layout {
   static constexpr int address_bytes = 2 * batch_keys * sizeof(KeyAddress);
   static constexpr int common_bytes = record_bytes + address_bytes + 2 * step_score_bytes;
 
-  bool converts;
+  static constexpr int stages = How == Reading::direct ? 3 : 2;
 
-  [[nodiscard]] TEGULA_HOST_DEVICE int stage_bytes() const { return converts ? RawSlice::bytes : Slice<bf16>::bytes; }
+  bool raw;  ///< Whether the stages hold codes.
+
+  [[nodiscard]] TEGULA_HOST_DEVICE bool has_slice() const { return How == Reading::direct ? Rows > strip_rows : raw; }
+  [[nodiscard]] TEGULA_HOST_DEVICE int stage_bytes() const { return raw ? RawSlice::bytes : Slice<bf16>::bytes; }
   [[nodiscard]] TEGULA_HOST_DEVICE int warp_bytes() const {
-    return stages * stage_bytes() + (converts ? Slice<bf16>::bytes : 0);
+    return stages * stage_bytes() + (has_slice() ? Slice<bf16>::bytes : 0);
   }
   [[nodiscard]] int bytes() const { return common_bytes + warps * warp_bytes(); }
 
@@ -154,8 +156,8 @@ struct Layout {
     return shared_memory() + common_bytes + warp * warp_bytes() + index * stage_bytes();
   }
 
-  /// A slice that no copy writes before a piece's first step, or after its last.
-  [[nodiscard]] TEGULA_DEVICE Shared spare(int warp) const { return stage(warp, converts ? stages : stages - 1); }
+  /// A slice that the copies of a piece's first step do not write.
+  [[nodiscard]] TEGULA_DEVICE Shared spare(int warp) const { return stage(warp, has_slice() ? stages : 1); }
 };
 
 }  // namespace tegula::mla::gpu

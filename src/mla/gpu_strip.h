@@ -35,24 +35,25 @@ struct Strip {
     for (Softmax& row : softmax) row = Softmax();
   }
 
+  TEGULA_DEVICE static Block query_block(Slice<T> slice, int block) {
+    Block loaded;
+    if (block < value_blocks) {
+      load(loaded, slice.latent(), 0, block * block_columns);
+    } else {
+      load(loaded, slice.rope());
+    }
+    return loaded;
+  }
+
   TEGULA_DEVICE void take_queries(Slice<T> slice) {
     sync_warp();
     TEGULA_UNROLL
-    for (int block = 0; block < value_blocks; ++block) load(queries[block], slice.latent(), 0, block * block_columns);
-    load(queries[value_blocks], slice.rope());
+    for (int block = 0; block < key_blocks; ++block) queries[block] = query_block(slice, block);
     sync_warp();
   }
 
-  /// Turns base-2 scores into weights. With some slack, bases seldom move, and lanes need not compare their scores.
-  [[nodiscard]] TEGULA_DEVICE Block weigh(Scores& scores, float slack) {
-    bool moves = false;
-    for_each(scores, [&](Row row, Column, float score) { moves |= score > softmax[row.slot].base + slack; });
-    if (ballot(moves) != 0) {
-      RowValues factors;
-      reduce_rows(factors, scores, Max{});
-      for_each(factors, [&](Row row, float& value) { value = softmax[row.slot].raise(value, slack); });
-      for_each_sum([&](Row row, float& sum) { sum *= factors[row]; });
-    }
+  /// Turns base-2 scores into weights, after `make_room`.
+  [[nodiscard]] TEGULA_DEVICE Block weigh(Scores& scores) {
     for_each(scores, [&](Row row, Column, float& score) { score = softmax[row.slot].add(score); });
     Block weights;
     convert(weights, scores);
@@ -70,6 +71,28 @@ struct Strip {
     }
   }
 };
+
+/// Raises the strips' bases for their scores. With some slack they seldom move, and lanes need not compare scores.
+template <class T, int Strips>
+TEGULA_DEVICE void make_room(Strip<T> (&strips)[Strips], Scores (&scores)[Strips], float slack) {
+  RowValues tops[Strips];
+  float excess = 0;
+  TEGULA_UNROLL
+  for (int i = 0; i < Strips; ++i) {
+    fill(tops[i], -infinity);
+    for_each(scores[i], [&](Row row, Column, float score) { tops[i][row] = fmaxf(tops[i][row], score); });
+    for_each(tops[i],
+             [&](Row row, float top) { excess = fmaxf(excess, top - (strips[i].softmax[row.slot].base + slack)); });
+  }
+  if (ballot(excess > 0) == 0) return;
+  TEGULA_UNROLL
+  for (int i = 0; i < Strips; ++i) {
+    RowValues& factors = tops[i];
+    reduce_copies(factors, Max{});
+    for_each(factors, [&](Row row, float& value) { value = strips[i].softmax[row.slot].raise(value, slack); });
+    strips[i].for_each_sum([&](Row row, float& sum) { sum *= factors[row]; });
+  }
+}
 
 /// Adds a slice's share of each strip's scores.
 template <class T, int Strips>
@@ -100,13 +123,14 @@ TEGULA_DEVICE void add_values(Strip<T> (&strips)[Strips], const typename Strip<T
 }
 
 /// The same two products, straight from e4m3 codes. Latent columns are in the order of `load_halves` in the queries,
-/// and in that of `load_transposed_halves` in the sums.
+/// and in that of `load_transposed_halves` in the sums. A second strip's queries are read from `second`.
 template <class T, int Strips>
-TEGULA_DEVICE void add_scores(Scores (&scores)[Strips], const Strip<T> (&strips)[Strips], RawSlice keys) {
+TEGULA_DEVICE void add_scores(Scores (&scores)[Strips], const Strip<T> (&strips)[Strips], RawSlice keys,
+                              Slice<T> second) {
   typename Strip<T>::Block halves[2];
   const auto multiply = [&](int block) {
-    TEGULA_UNROLL
-    for (int strip = 0; strip < Strips; ++strip) mma(scores[strip], strips[strip].queries[block], halves[block % 2]);
+    mma(scores[0], strips[0].queries[block], halves[block % 2]);
+    if constexpr (Strips == 2) mma(scores[1], Strip<T>::query_block(second, block), halves[block % 2]);
   };
   TEGULA_UNROLL
   for (int block = 0; block < Strip<T>::value_blocks; ++block) {
