@@ -27,7 +27,7 @@ KERNELS = {
     r"ssd::portable::": [MFMA, DIRECT, TRANSPOSING],
     r"ssd::general::": [MFMA],
     r"ssd::.*::EachChunk<": [MFMA, DIRECT, TRANSPOSING],
-    r"mla::gpu::.*::Decode<.*, false>": [MFMA, GATHERED, TRANSPOSING],
+    r"mla::gpu::.*::Decode<.*Reading\)[01]>": [MFMA, GATHERED, TRANSPOSING],
     r"layout::.*::CopyTransposed<": [DIRECT],
 }
 
