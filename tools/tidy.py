@@ -14,6 +14,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 
+# A build for NVIDIA has no command for these. They borrow a neighbour's, and need this on top.
+AMD_DEFINITIONS = {
+    "hip.cpp": ["__HIP_PLATFORM_AMD__", 'TEGULA_CHIPS="gfx942"'],
+    "hip_runtime.cpp": ["__HIP_PLATFORM_AMD__"],
+    "cdna_profiles.cpp": ["TEGULA_CDNA=1"],
+}
+
 
 def clang_arguments(command: str, source: Path) -> list[str]:
     """Keep a command's definitions, include paths and instruction sets."""
@@ -22,7 +29,7 @@ def clang_arguments(command: str, source: Path) -> list[str]:
     if source.suffix == ".cu":
         toolkit = Path(compiler).resolve().parents[1]
         flags += ["-xcuda", "--cuda-gpu-arch=sm_90a", "--cuda-device-only", f"--cuda-path={toolkit}"]
-        flags += [f"-isystem{toolkit}/include/cccl", "-Wno-unknown-cuda-version"]
+        flags += [f"-isystem{toolkit}/include/cccl", "-Wno-unknown-cuda-version", "-Wno-unknown-attributes"]
     elif "-fopenmp" in flags:  # clang-tidy comes without omp.h.
         flags += ["-idirafter", subprocess.check_output([compiler, "-print-file-name=include"], text=True).strip()]
     return ["clang++", "-std=c++20", *flags, "-c", str(source)]
@@ -53,7 +60,8 @@ def main() -> int:
     sources = options.sources or sorted(path for path in everything if path.suffix in (".cpp", ".cu"))
 
     def passes(source: Path) -> bool:
-        run = subprocess.run(["clang-tidy", "--quiet", "-p", database, source], capture_output=True, text=True)
+        extra = [f"--extra-arg=-D{definition}" for definition in AMD_DEFINITIONS.get(source.name, [])]
+        run = subprocess.run(["clang-tidy", "--quiet", "-p", database, *extra, source], capture_output=True, text=True)
         report = f"failed\n{run.stdout}{run.stderr}" if run.returncode else "ok"
         print(f"clang-tidy {os.path.relpath(source)}: {report}", flush=True)
         return run.returncode == 0

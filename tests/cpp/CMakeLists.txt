@@ -35,9 +35,9 @@ add_subdirectory(tile)
 
 if(TEGULA_CUDA)
   add_executable(cuda_runtime_tests cuda_runtime.cpp ${PROJECT_SOURCE_DIR}/src/runtime/device/cuda.cpp)
-  target_include_directories(cuda_runtime_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   target_compile_definitions(cuda_runtime_tests PRIVATE TEGULA_TOOLKIT="13" TEGULA_CAPABILITIES=86,100)
-  target_link_libraries(cuda_runtime_tests PRIVATE tegula_options GTest::gtest_main)
+  target_link_libraries(cuda_runtime_tests PRIVATE tegula_cuda_options GTest::gtest_main)
+  target_link_options(cuda_runtime_tests PRIVATE LINKER:--wrap=cudaDeviceGetAttribute)
   add_test(NAME cuda_runtime COMMAND cuda_runtime_tests)
 endif()
 

@@ -1,5 +1,5 @@
-// Which NVIDIA GPUs a build for sm_86 and sm_100 takes. This program stands in for the runtime's functions, and device
-// n has the compute capability n.
+// Which NVIDIA GPUs a build for sm_86 and sm_100 takes. The linker sends its queries here, where device n
+// has the compute capability n.
 #include <string>
 
 #include <cuda_runtime_api.h>
@@ -9,17 +9,11 @@
 
 #include "runtime/device.h"
 
-cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attr, int device) {
-  *value = attr == cudaDevAttrComputeCapabilityMajor ? device / 10 : device % 10;
+// NOLINTNEXTLINE(bugprone-reserved-identifier, readability-identifier-naming)
+extern "C" cudaError_t __wrap_cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
+  *value = attribute == cudaDevAttrComputeCapabilityMajor ? device / 10 : device % 10;
   return cudaSuccess;
 }
-
-// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
-cudaError_t cudaGetDevice(int* /*device*/) { return cudaErrorNotSupported; }
-cudaError_t cudaSetDevice(int /*device*/) { return cudaErrorNotSupported; }
-cudaError_t cudaGetLastError() { return cudaSuccess; }
-const char* cudaGetErrorString(cudaError_t /*error*/) { return ""; }
-// NOLINTEND(readability-inconsistent-declaration-parameter-name)
 
 namespace tegula {
 namespace {

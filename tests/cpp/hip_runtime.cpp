@@ -40,15 +40,15 @@ hipError_t hipSetDevice(int device) {
 
 hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int device) {
   if (device >= std::ssize(chips)) return hipErrorInvalidDevice;
-  std::strcpy(properties->gcnArchName, chips[device]);
+  std::strncpy(properties->gcnArchName, chips[device], sizeof(properties->gcnArchName));
   properties->multiProcessorCount = 104;
   properties->sharedMemPerBlock = 64 << 10;
   return hipSuccess;
 }
 
-hipError_t hipLaunchKernel(const void* /*kernel*/, dim3 /*blocks*/, dim3 threads, void** /*arguments*/,
-                           size_t shared_bytes, hipStream_t stream) {
-  launches.push_back({current_device, threads.x, shared_bytes, stream});
+hipError_t hipLaunchKernel(const void* /*kernel*/, dim3 /*blocks*/, dim3 dimBlocks, void** /*arguments*/,
+                           size_t sharedMemBytes, hipStream_t stream) {
+  launches.push_back({current_device, dimBlocks.x, sharedMemBytes, stream});
   return launch_status;
 }
 

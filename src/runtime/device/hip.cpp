@@ -15,7 +15,9 @@ using tile::arch::check_status;
 // `target` has features after the chip's name, as in gfx90a:sramecc+:xnack-.
 void require_code_for(Device device, const std::string& target) {
   const std::string chip = target.substr(0, target.find(':'));
-  const auto is_among = [&](const std::string& list) { return ("," + list + ",").find("," + chip + ",") != list.npos; };
+  const auto is_among = [&](const std::string& list) {
+    return ("," + list + ",").find("," + chip + ",") != std::string::npos;
+  };
   if (is_among(TEGULA_CHIPS)) return;
   const std::string found = "GPU " + std::to_string(device.index) + " is a " + chip;
   if (!is_among("gfx90a,gfx942,gfx950")) {

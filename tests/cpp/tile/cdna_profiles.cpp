@@ -72,6 +72,7 @@ TEST(CdnaProfile, ReportsWindowsThatDiffer) { EXPECT_NE(fault_of(4).find("same i
 }  // namespace
 }  // namespace tegula::tile
 
+// NOLINTNEXTLINE(bugprone-exception-escape): an unknown chip may end the program.
 int main(int count, char** words) {
   testing::InitGoogleTest(&count, words);
   tegula::tile::host::emulator = {.chip = tegula::tile::host::chip_named(count > 1 ? words[1] : "gfx942")};
