@@ -84,7 +84,7 @@ auto with_kernel(const Choice& choice, Body body) {
 }
 
 int shared_bytes(const Choice& choice) {
-  return with_kernel(choice, [&]<class, int Rows, Reading How>() { return Layout<Rows, How>{choice.raw}.bytes(); });
+  return with_kernel(choice, [&]<class, int Rows, Reading How>() { return Layout<Rows, How>::of(choice.raw).bytes(); });
 }
 
 /// As many blocks as registers and shared memory allow.
@@ -124,7 +124,7 @@ void launch_decode(const Problem& problem, const Choice& choice, const Resources
   const int windows = std::max(ceil_div(problem.value_width, window_latent), ceil_div(problem.rope_width, window_rope));
   for (int first = 0; first < problem.tokens(); first += choice.plan.launch_tokens) {
     const Decode<T, Rows, How> decode{{.split = make_split(problem, choice.plan, first, resources.workspace),
-                                       .layout = {choice.raw},
+                                       .layout = Layout<Rows, How>::of(choice.raw),
                                        .slicing = choice.slicing,
                                        .windows = windows,
                                        .cuts = can_cut(problem)}};

@@ -78,7 +78,7 @@ class Attention {
     for (int strip = 0; strip < strip_count; ++strip) visit(strip);
   }
 
-  [[nodiscard]] TEGULA_DEVICE Memory layout() const { return {How != Reading::staged || job_.layout.raw}; }
+  [[nodiscard]] TEGULA_DEVICE Memory layout() const { return Memory::of(How != Reading::staged || job_.layout.raw()); }
 
   [[nodiscard]] TEGULA_DEVICE Slicing slicing() const {
     return direct ? Slicing::of<cache::E4m3>(problem_) : job_.slicing;
@@ -148,8 +148,8 @@ class Attention {
     const Shared target = stage_of(step);
     const Shared keys = Memory::address(step * step_keys);
     const bool wanted = direct || step < steps;
-    if (wanted && layout().raw) copy_keys(RawSlice{target}, keys, slicing(), warp_);
-    if (wanted && !layout().raw) copy_keys(Slice<T>{target}, keys, problem_, warp_);
+    if (wanted && layout().raw()) copy_keys(RawSlice{target}, keys, slicing(), warp_);
+    if (wanted && !layout().raw()) copy_keys(Slice<T>{target}, keys, problem_, warp_);
     commit_copies();
   }
 
@@ -159,7 +159,7 @@ class Attention {
 
   /// Adds the warp's share of a step's scores, and returns its keys.
   TEGULA_DEVICE RawSlice score_keys(Scores (&scores)[strip_count], int step, int /*steps*/) const
-    requires(direct)
+    requires direct
   {
     wait_copies<1>();
     sync_warp();
@@ -175,18 +175,18 @@ class Attention {
     start_copies(step + 1, steps);
     wait_copies<1>();
     sync_warp();
-    if (layout().raw) {
+    if (layout().raw()) {
       convert_keys(spare(), RawSlice{stage_of(step)}, problem_.format, warp_);
       sync_warp();
     }
-    const Slice<T> keys{layout().stage(warp_, layout().raw ? stages : step & 1)};
+    const Slice<T> keys{layout().stage(warp_, layout().raw() ? stages : step & 1)};
     add_scores(scores, strips_, keys);
     return keys;
   }
 
   /// This one goes through all windows, and ends on the pass's own.
   TEGULA_DEVICE Slice<T> score_keys(Scores (&scores)[strip_count], int step, int /*steps*/)
-    requires(general)
+    requires general
   {
     const int row = lane_index() % step_keys;
     TEGULA_NO_UNROLL

@@ -129,12 +129,15 @@ struct Layout {
 
   static constexpr int stages = How == Reading::direct ? 3 : 2;
 
-  bool raw;  ///< Whether the stages hold codes.
+  int stage_bytes;
 
-  [[nodiscard]] TEGULA_HOST_DEVICE bool has_slice() const { return How == Reading::direct ? Rows > strip_rows : raw; }
-  [[nodiscard]] TEGULA_HOST_DEVICE int stage_bytes() const { return raw ? RawSlice::bytes : Slice<bf16>::bytes; }
+  TEGULA_HOST_DEVICE static Layout of(bool raw) { return {raw ? RawSlice::bytes : Slice<bf16>::bytes}; }
+
+  /// Whether the stages hold codes.
+  [[nodiscard]] TEGULA_HOST_DEVICE bool raw() const { return stage_bytes == RawSlice::bytes; }
+  [[nodiscard]] TEGULA_HOST_DEVICE bool has_slice() const { return How == Reading::direct ? Rows > strip_rows : raw(); }
   [[nodiscard]] TEGULA_HOST_DEVICE int warp_bytes() const {
-    return stages * stage_bytes() + (has_slice() ? Slice<bf16>::bytes : 0);
+    return stages * stage_bytes + (has_slice() ? Slice<bf16>::bytes : 0);
   }
   [[nodiscard]] int bytes() const { return common_bytes + warps * warp_bytes(); }
 
@@ -153,7 +156,7 @@ struct Layout {
   }
 
   [[nodiscard]] TEGULA_DEVICE Shared stage(int warp, int index) const {
-    return shared_memory() + common_bytes + warp * warp_bytes() + index * stage_bytes();
+    return shared_memory() + common_bytes + warp * warp_bytes() + index * stage_bytes;
   }
 
   /// A slice that the copies of a piece's first step do not write.
