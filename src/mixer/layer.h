@@ -29,13 +29,13 @@ class Layer {
 
   /// Parts of zxbcdt or its gradient.
   [[nodiscard]] Tensor z(const Tensor& packed) const { return columns(packed, 0, inner); }
-  [[nodiscard]] Tensor xBC(const Tensor& packed) const { return columns(packed, inner, channels); }
+  [[nodiscard]] Tensor conv_part(const Tensor& packed) const { return columns(packed, inner, channels); }
   [[nodiscard]] Tensor dt(const Tensor& packed) const { return columns(packed, inner + channels, heads); }
 
   /// Parts of the convolution's output or its gradient.
   [[nodiscard]] Tensor x(const Tensor& xBC) const { return by_head(columns(xBC, 0, inner)); }
-  [[nodiscard]] Tensor B(const Tensor& xBC) const { return cut(columns(xBC, inner, groups * state), groups); }
-  [[nodiscard]] Tensor C(const Tensor& xBC) const {
+  [[nodiscard]] Tensor b(const Tensor& xBC) const { return cut(columns(xBC, inner, groups * state), groups); }
+  [[nodiscard]] Tensor c(const Tensor& xBC) const {
     return cut(columns(xBC, channels - groups * state, groups * state), groups);
   }
 

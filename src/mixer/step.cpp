@@ -46,7 +46,7 @@ class Step {
     const Tensor z = layer_.z(step_.zxbcdt);
     const bool gates_last = has_norm() && options.norm_before_gate;
     causal_conv_step({.state = step_.conv_state,
-                      .x = layer_.xBC(step_.zxbcdt),
+                      .x = layer_.conv_part(step_.zxbcdt),
                       .weight = step_.weights.conv_weight,
                       .out = convolved,
                       .bias = step_.weights.conv_bias,
@@ -58,8 +58,8 @@ class Step {
               .x = layer_.x(convolved),
               .dt = layer_.dt(step_.zxbcdt),
               .A = step_.weights.A,
-              .B = layer_.B(convolved),
-              .C = layer_.C(convolved),
+              .B = layer_.b(convolved),
+              .C = layer_.c(convolved),
               .out = layer_.by_head(scanned),
               .D = step_.weights.D,
               .z = gates_last ? std::nullopt : std::optional(layer_.by_head(z)),
