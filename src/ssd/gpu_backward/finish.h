@@ -63,7 +63,7 @@ struct FinishGroups {
 /// Writes ddt, and each chunk's part of the gradients that have one value a head.
 struct FinishSteps {
   static constexpr int threads = HeadChunk::threads;
-  static constexpr int blocks_per_multiprocessor = 4;
+  static constexpr int blocks_per_multiprocessor = 5;
 
   Work w;
   PartialSums rates;  ///< dA and ddt_bias.

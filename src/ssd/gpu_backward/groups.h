@@ -76,7 +76,7 @@ class GroupGradients {
     }
     stage.start_load(stage.left, left);
     stage.start_load(stage.right, right);
-    stage.start_tokens(at_.tokens(larger(head, 0)), segment.count);
+    stage.template start_tokens<TokenLine::from_start, TokenLine::to_end>(at_.tokens(larger(head, 0)), segment.count);
     is_second = !is_second;
     if (is_second || ++slab < w_.slabs) return;
     slab = 0;

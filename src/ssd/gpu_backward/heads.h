@@ -80,7 +80,7 @@ class HeadGradients {
     if (piece == w_.pieces) {
       left = at_.slab_of(at_.x, head, slab);
       right = at_.slab_of(at_.dy, head, slab);
-      stage.start_tokens(at_.tokens(head), segment.count);
+      stage.template start_tokens<TokenLine::step, TokenLine::high>(at_.tokens(head), segment.count);
     } else {
       left = at_.slab_of(B_, 0, piece);
       right = at_.dstates.from(0, head, piece, slab).first(segment.closes);

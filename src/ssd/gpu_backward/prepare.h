@@ -111,6 +111,7 @@ struct HeadChunk {
 /// Lists the segments, and writes the token lines.
 struct ReadSteps {
   static constexpr int threads = HeadChunk::threads;
+  static constexpr int blocks_per_multiprocessor = 4;
 
   Work w;
 

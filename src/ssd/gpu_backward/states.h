@@ -60,6 +60,8 @@ struct PassStates {
  private:
   template <bool Forward>
   struct Walk {
+    static constexpr int weight_line = Forward ? TokenLine::to_end : TokenLine::from_start;
+
     const Work& w;
     Unit unit;
     int head;
@@ -87,8 +89,8 @@ struct PassStates {
         token = Forward ? ahead.end() : ahead.begin - 1;
         stage.start_load(stage.left, left.from(0, ahead.begin, 0, 0).first(ahead.count));
         stage.start_load(stage.right, right.from(0, ahead.begin, 0, 0).first(ahead.count));
-        stage.start_tokens(token_lines + int64_t{ahead.chunk()} * w.p.heads * TokenLine::floats + ahead.offset(),
-                           ahead.count);
+        stage.template start_tokens<TokenLine::high, weight_line>(
+            token_lines + int64_t{ahead.chunk()} * w.p.heads * TokenLine::floats + ahead.offset(), ahead.count);
         loaded = segment_bits(token);
       };
       Ring<Count> ring(staging_bytes, stages);
@@ -166,7 +168,7 @@ struct PassStates {
       TEGULA_UNROLL
       for (int k = 0; k < side; k += strip) {
         tile::PerColumn<strip> weights;
-        load(weights, stage.line(Forward ? TokenLine::to_end : TokenLine::from_start).from(k));
+        load(weights, stage.line(weight_line).from(k));
         const auto inputs = stage.left.template read<side, strip, warps, true>(0, k);
         Terms<Count, side, strip, warps> weighted;
         generate(weighted, [&](Row channel, Column token) { return inputs(channel, token) * weights[token]; });

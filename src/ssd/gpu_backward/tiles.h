@@ -47,18 +47,21 @@ struct Stage {
     }
   }
 
-  /// Tokens past `count` get zeros. Only a whole chunk's lines are aligned.
+  /// Loads the lines from `First` through `Last`. Tokens past `count` get zeros. Only a whole chunk's lines are
+  /// aligned.
+  template <int First, int Last>
   TEGULA_DEVICE void start_tokens(const float* source, int count) const {
-    constexpr int floats = TokenLine::floats;
+    constexpr int floats = (Last + 1 - First) * side;
+    source += First * side;
     if (count == side) {
-      const tile::SharedTile<float, floats / 4, 4> flat{tokens.base};
+      const tile::SharedTile<float, floats / 4, 4> flat{line(First).base};
       tile::load_async<block_threads>(flat, tile::Window<const float>{source, 4, floats / 4, 4}, tile::thread_index());
       return;
     }
     TEGULA_NO_UNROLL
     for (int i = tile::thread_index(); i < floats; i += block_threads) {
       const bool inside = i % side < count;
-      tile::copy_async<4>(tokens.at(i), inside ? source + i : source, inside ? 4 : 0);
+      tile::copy_async<4>(line(First).at(i), inside ? source + i : source, inside ? 4 : 0);
     }
   }
 };

@@ -95,9 +95,9 @@ struct TokenGradient {
 /// What is known of each token of a head, in lines of a chunk. log2 of the decay from the segment's start through the
 /// token is `high` + `low`: differences of it must stay exact after a few harsh tokens have made it large.
 struct TokenLine {
-  static constexpr int high = 0;
+  static constexpr int step = 0;
   static constexpr int low = 1;
-  static constexpr int step = 2;
+  static constexpr int high = 2;
   static constexpr int from_start = 3;  ///< That decay.
   static constexpr int to_end = 4;      ///< The step, times the decay of the segment's later tokens.
   static constexpr int count = 5;
