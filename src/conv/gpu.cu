@@ -100,9 +100,10 @@ bool has_runs(const Problem& p) {
 
 void launch_forward(const Problem& p, const Resources& resources) {
   if (has_runs(p)) {
-    return with_float_type(p.x.dtype, [&]<class T>() {
+    with_float_type(p.x.dtype, [&]<class T>() {
       tile::launch(ForwardRuns<T>{p}, {.blocks = Run<T>::blocks(p), .stream = resources.stream});
     });
+    return;
   }
   gpu::with_channels(p.x.dtype, gpu::alignment(p.channels, p.x, p.out), [&]<class Channels>() {
     Walkers<Channels> walkers(p, resources.device, Forward<Channels>::blocks_per_multiprocessor);
@@ -216,7 +217,10 @@ bool is_wide(const StepProblem& p) {
 }
 
 void run_step(const StepProblem& p, const Resources& resources) {
-  if (!is_wide(p)) return launch_job(Step{p}, resources.stream);
+  if (!is_wide(p)) {
+    launch_job(Step{p}, resources.stream);
+    return;
+  }
   const auto launch = [&](const auto& kernel) {
     tile::launch(
         kernel, {.blocks = int64_t{p.batch} * kernel.row_blocks, .stream = resources.stream, .overlap_previous = true});

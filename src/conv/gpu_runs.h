@@ -115,9 +115,6 @@ class Run {
   Taps<Single> own_taps_;  ///< Lane i has those of channel i.
 };
 
-/// Channels that are on their way to L2.
-constexpr int channels_ahead = 4;
-
 template <class T>
 struct ForwardRuns {
   static constexpr int threads = Run<T>::threads;
@@ -129,12 +126,11 @@ struct ForwardRuns {
 
   TEGULA_DEVICE void operator()() const {
     const Run<T> run(p, 0);
-    for (int i = 1; i < channels_ahead; ++i) run.prefetch(x, i);
     TEGULA_NO_UNROLL
     for (int i = 0; i < run.channels; ++i) {
       const auto taps = run.taps(i);
       if (!run.is_plain) continue;
-      run.prefetch(x, i + channels_ahead);
+      run.prefetch(x, i + 1);
       const auto own = run.own(x, i);
       run.store(out, i, taps.output(run.history(run.before(x, i), own), own, p.silu));
     }
@@ -148,7 +144,7 @@ struct ForwardRuns {
 template <class T>
 struct BackwardRuns {
   static constexpr int threads = Run<T>::threads;
-  static constexpr int blocks_per_multiprocessor = 4;
+  static constexpr int blocks_per_multiprocessor = 5;
   using Values = Run<T>::Values;
   using Totals = gpu::Floats<1>[most_width + 1];
 
@@ -160,15 +156,11 @@ struct BackwardRuns {
 
   TEGULA_DEVICE void operator()() const {
     const Run<T> run(p, most_history);
-    const auto prefetch = [&](int i) {
-      run.prefetch(x, i);
-      run.prefetch(dout, i);
-    };
-    for (int i = 1; i < channels_ahead; ++i) prefetch(i);
     Totals kept = {};  // Lane i keeps those of channel i.
     TEGULA_NO_UNROLL
     for (int i = 0; i < run.channels; ++i) {
-      prefetch(i + channels_ahead);
+      run.prefetch(x, i + 1);
+      run.prefetch(dout, i + 1);
       const auto taps = run.taps(i);
       Totals totals = {};
       if (run.is_plain) differentiate(run, taps, i, totals);
@@ -198,10 +190,11 @@ struct BackwardRuns {
     const History<Values> dsums{{dsum, run.between(dsum, later, 1), run.between(dsum, later, 2)}};
     run.store(dx, i, taps.dx(dsums, run.between(dsum, later, most_history)));
 
-    Values terms[most_width + 1] = {};
-    add_terms(terms, inputs, own, dsum);
     TEGULA_UNROLL
-    for (int k = 0; k <= most_width; ++k) totals[k] = {gpu::Channels<T>::total(terms[k])};
+    for (int t = 0; t < gpu::Channels<T>::width; ++t) {
+      const auto& [oldest, older, old] = inputs.values;
+      add_terms(totals, {{{oldest[t]}, {older[t]}, {old[t]}}}, {own[t]}, {dsum[t]});
+    }
   }
 };
 

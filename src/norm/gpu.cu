@@ -55,6 +55,8 @@ struct Teams {
     const int wanted = ceil_div(group_size, Held * Channels::width);
     while (size < Threads && size < wanted) size += Packed ? std::min(size, int{tile::warp_size}) : size;
     in_block = Threads / size;
+    // A lone team loads a multiprocessor's four schedulers evenly.
+    if (in_block == 1) size = round_up(size, 4 * tile::warp_size);
   }
 
   [[nodiscard]] int64_t blocks(int rows) const { return ceil_div(int64_t{rows} * groups, in_block); }
@@ -136,6 +138,14 @@ struct alignas(8) RowSums {
   float products;
 
   TEGULA_DEVICE RowSums operator+(RowSums b) const { return {squares + b.squares, products + b.products}; }
+};
+
+// Rows that are read once leave L2 first, which keeps it for those that were prefetched.
+template <class Channels>
+struct ReadOnce : Channels {
+  [[nodiscard]] TEGULA_DEVICE Channels::Raw fetch(const View<2>& view, int row) const {
+    return Channels::template fetch<tile::Reuse::none>(view, row);
+  }
 };
 
 // Instructions are nearly as scarce as bytes, so each order of a gate without a bias is a kernel of its own, for groups
@@ -249,11 +259,11 @@ auto with_backward(const BackwardProblem& p, const DeviceInfo& device, std::byte
       kernel.sums = p.sums(std::min(p.rows, std::max(1, teams / p.groups)), workspace);
       return body(kernel);
     };
-    if constexpr (Channels::width == 8 && Channels::alignment == 16) {
+    if constexpr (Channels::width == 8) {
       using Any = Backward<Channels, Form::any>;
       const bool is_usual = !p.bias && p.group_size <= Any::threads * Any::held * Channels::width;
-      if (is_usual && p.gates_input) return with_parts(Backward<Channels, Form::gated_input>{p});
-      if (is_usual && p.gates_output) return with_parts(Backward<Channels, Form::gated_output>{p});
+      if (is_usual && p.gates_input) return with_parts(Backward<ReadOnce<Channels>, Form::gated_input>{p});
+      if (is_usual && p.gates_output) return with_parts(Backward<ReadOnce<Channels>, Form::gated_output>{p});
     }
     return with_parts(Backward<Channels, Form::any>{p});
   });

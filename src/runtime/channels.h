@@ -52,14 +52,14 @@ struct Channels {
   int first;
 
   /// A thread waits only at `widen`, so it can have several loads in flight.
-  template <int Rank, class... Index>
+  template <tile::Reuse Reuse = tile::Reuse::normal, int Rank, class... Index>
   [[nodiscard]] TEGULA_DEVICE Raw fetch(const View<Rank>& view, Index... index) const {
     if constexpr (Alignment == 4) {
       const auto* words = reinterpret_cast<const uint32_t*>(view.template at<T>(index...) + first);
       return {{tile::load_global(words), tile::load_global(words + 1), tile::load_global(words + 2),
                tile::load_global(words + 3)}};
     } else if constexpr (is_wide) {
-      return tile::load_global(reinterpret_cast<const Raw*>(view.template at<T>(index...) + first));
+      return tile::load_global(reinterpret_cast<const Raw*>(view.template at<T>(index...) + first), Reuse);
     } else {
       return std::bit_cast<Raw>(view.load(index..., first));
     }
