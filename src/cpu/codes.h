@@ -136,17 +136,73 @@ template <class Narrower, class V>
   return shuffle(std::bit_cast<Result>(a), std::bit_cast<Result>(b), [](int i) { return 2 * i; });
 }
 
-/// The low bytes of the elements of four vectors, whose other bytes are zeros.
-[[gnu::always_inline]] inline Words low_bytes(const Words (&words)[4]) {
 #ifdef __AVX512F__
-  const auto pack = [&](int i) {
-    return _mm512_packus_epi32(std::bit_cast<__m512i>(words[i]), std::bit_cast<__m512i>(words[i + 1]));
-  };
-  const auto mixed = std::bit_cast<Words>(_mm512_packus_epi16(pack(0), pack(2)));
+/// The elements of two vectors in half their width, with saturation. Pieces of 8 bytes come from each in turn.
+template <class V>
+[[gnu::always_inline]] inline auto squeeze(V a, V b) {
+  const auto first = std::bit_cast<__m512i>(a);
+  const auto second = std::bit_cast<__m512i>(b);
+  if constexpr (sizeof(a[0]) == 4) {
+    return std::bit_cast<Vector<int16_t, 2 * lanes>>(_mm512_packs_epi32(first, second));
+  } else {
+    return std::bit_cast<Vector<int8_t, 4 * lanes>>(_mm512_packs_epi16(first, second));
+  }
+}
+
+/// `T::encode` in half the instructions, for values that are not NaN. The codes are in the order that `squeeze` leaves.
+template <class T>
+[[gnu::always_inline]] inline Vector<int8_t, 4 * lanes> encode_numbers(const Floats (&values)[4]) {
+  const auto bytes = [](auto part) { return squeeze(squeeze(part(0), part(1)), squeeze(part(2), part(3))); };
+  if constexpr (requires { T::bias; }) {
+    constexpr int dropped = 23 - T::mantissa_bits;
+    constexpr int spare = 7 - T::mantissa_bits;
+    constexpr int lowest_exponent = 128 - T::bias;
+    // The rounded sum has the exponent in its upper half, and counts last places in its lower half.
+    const auto magnitude = [&](int i) {
+      constexpr int lesser_magnitude = 0xa;
+      const Floats clamped = _mm512_maskz_range_ps(0xffff, values[i], broadcast(T::max), lesser_magnitude);
+      const auto exponent = std::bit_cast<Integers>(clamped) & 0x7f800000;
+      const auto lowest = broadcast(lowest_exponent << 23);
+      const Floats sum = std::bit_cast<Floats>(exponent > lowest ? exponent : lowest) * float{1 << dropped} + clamped;
+      return std::bit_cast<Integers>(
+          _mm512_madd_epi16(std::bit_cast<__m512i>(sum), _mm512_set1_epi32(1 << 16 | 1 << spare)));
+    };
+    const auto half = [&](int i) {
+      return (squeeze(magnitude(i), magnitude(i + 1)) - ((lowest_exponent + dropped) << 7)) >> spare;
+    };
+    const auto codes = squeeze(half(0), half(2));
+    const auto signs = bytes([&](int i) { return values[i]; });
+    constexpr auto sign = static_cast<int8_t>(T::sign);
+    if constexpr (T::specials == Specials::negative_zero) return codes == 0 ? codes : codes | (signs & sign);
+    return T::width == 8 ? codes | (signs & sign) : signs < 0 ? codes + sign : codes;
+  } else {
+    return bytes([&](int i) {
+             const Floats clamped = max(min(values[i], broadcast(T::max)), broadcast(-T::max - 1));
+             return std::bit_cast<Integers>(_mm512_maskz_cvtps_epi32(0xffff, clamped));
+           }) &
+           static_cast<int8_t>(2 * T::sign - 1);
+  }
+}
+#endif
+
+/// The codes of four vectors of values, each in a byte.
+template <class T>
+[[gnu::always_inline]] inline Words encode_bytes(const Floats (&values)[4]) {
+  const auto code = [&](int i) { return encode_narrow<T>(values[i]); };
+#ifdef __AVX512F__
+  const auto nan = [&](int i) { return _mm512_cmpunord_ps_mask(values[i], values[i + 1]); };
+  const auto signed_code = [&](int i) { return std::bit_cast<Integers>(code(i) << 24) >> 24; };
+  Words mixed;
+  if (_kortestz_mask16_u8(nan(0), nan(2)) != 0) [[likely]] {
+    mixed = std::bit_cast<Words>(encode_numbers<T>(values));
+  } else {
+    mixed =
+        std::bit_cast<Words>(squeeze(squeeze(signed_code(0), signed_code(1)), squeeze(signed_code(2), signed_code(3))));
+  }
   return shuffle(mixed, mixed, [](int i) { return i % 4 * 4 + i / 4; });
 #else
   return std::bit_cast<Words>(
-      low_halves<uint8_t>(low_halves<uint16_t>(words[0], words[1]), low_halves<uint16_t>(words[2], words[3])));
+      low_halves<uint8_t>(low_halves<uint16_t>(code(0), code(1)), low_halves<uint16_t>(code(2), code(3))));
 #endif
 }
 
@@ -169,16 +225,11 @@ template <class T>
 #endif
     const auto code = [&](int i) { return round_to_bf16(values[i]); };
     return std::array{low_halves<uint16_t>(code(0), code(1)), low_halves<uint16_t>(code(2), code(3))};
+  } else if constexpr (T::width == 8) {
+    return encode_bytes<T>(values);
   } else {
-    Words codes[4];
-#pragma GCC unroll 4
-    for (int i = 0; i < 4; ++i) codes[i] = encode_narrow<T>(values[i]);
-    if constexpr (T::width == 8) {
-      return low_bytes(codes);
-    } else {
-      const auto pairs = std::bit_cast<Vector<uint16_t, 2 * lanes>>(low_bytes(codes));
-      return __builtin_convertvector(pairs | pairs >> 4, Vector<uint8_t, 2 * lanes>);
-    }
+    const auto pairs = std::bit_cast<Vector<uint16_t, 2 * lanes>>(encode_bytes<T>(values));
+    return __builtin_convertvector(pairs | pairs >> 4, Vector<uint8_t, 2 * lanes>);
   }
 }
 

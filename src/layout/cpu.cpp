@@ -7,6 +7,7 @@
 #include "cpu/pages.h"
 #include "layout/cpu_convert.h"
 #include "layout/cpu_patch.h"
+#include "layout/cpu_scale.h"
 #include "layout/cpu_stream.h"
 #include "runtime/threads.h"
 
@@ -64,9 +65,10 @@ void copy_through(const Copy& copy, Patch to, Patch from, std::byte* buffer, boo
   }
   const bool is_direct = to.column_stride == copy.to_size && (has_long_rows || to.is_one_run());
   if (copy.from != copy.to) {
+    const Converter convert(copy);
     const Patch converted = is_direct ? to : dense(buffer, to, copy.to_size);
     for_each_row(converted, from, [&](std::byte* target, const std::byte* source, int64_t count) {
-      convert_run(copy, target, source, count, true, streams && is_direct);
+      convert(target, source, count, true, streams && is_direct);
     });
     if (!is_direct) copy_patch(to, converted, copy.to_size);
   } else if (is_direct) {
@@ -140,38 +142,48 @@ void run_copy(const Copy& copy, const Resources& /*resources*/) {
                    });
     return;
   }
-  const Shape patch = patch_shape({rows.size, columns.size}, transposed, (16 << 10) / copy.from_size);
+  const Shape patch = patch_shape({rows.size, columns.size}, transposed, patch_bytes / copy.from_size);
   const int64_t buffer_bytes = patch.rows * (patch.columns * (copy.from_size + copy.to_size) + cpu::cache_line);
   for_each_patch(copy, rows, patch, buffer_bytes, [&](Patch to, Patch from, int64_t /*left*/, std::byte* buffer) {
     copy_through(copy, to, from, buffer, streams);
   });
 }
 
-constexpr int patch_elements = 4096;
+constexpr int patch_elements = patch_bytes / sizeof(float);
 
 /// One patch of a quantized tensor on its way, dense and row-major. The patch of a 4-bit format is one of bytes, so it
 /// is half as wide.
 class Buffer {
  public:
   void read(Patch from, Format format) {
-    const int size = ceil_div(width(format), 8);
-    if (!has_runs(from, size)) {
-      copy_patch(dense(bits_, from, size), from, size);
-      from = dense(bits_, from, size);
-    }
+    from = with_runs(from, ceil_div(width(format), 8));
+    const Converter decode(format, Format::f32);
     for_each_row(floats(from, format), from, [&](std::byte* values, const std::byte* source, int64_t count) {
-      decode_run(format, reinterpret_cast<float*>(values), source, count * values_in(format), true);
+      decode(values, source, count * values_in(format), true, false);
     });
   }
 
   void write(Patch to, Format format, bool streams) {
-    const int size = ceil_div(width(format), 8);
+    const Converter encode(Format::f32, format);
+    write_runs(to, ceil_div(width(format), 8), [&](Patch runs, bool is_direct) {
+      for_each_row(runs, floats(to, format), [&](std::byte* target, const std::byte* values, int64_t count) {
+        encode(target, values, count * values_in(format), false, streams && is_direct);
+      });
+    });
+  }
+
+  /// The patch itself if its rows are dense and long, or else a dense copy.
+  Patch with_runs(Patch from, int size) {
+    if (has_runs(from, size)) return from;
+    copy_patch(dense(bits_, from, size), from, size);
+    return dense(bits_, from, size);
+  }
+
+  /// The same for a target, which `write(runs, is_direct)` fills.
+  template <class Write>
+  void write_runs(Patch to, int size, Write write) {
     const bool is_direct = has_runs(to, size);
-    for_each_row(is_direct ? to : dense(bits_, to, size), floats(to, format),
-                 [&](std::byte* target, const std::byte* values, int64_t count) {
-                   encode_run(format, target, reinterpret_cast<const float*>(values), count * values_in(format),
-                              streams && is_direct);
-                 });
+    write(is_direct ? to : dense(bits_, to, size), is_direct);
     if (!is_direct) copy_patch(to, dense(bits_, to, size), size);
   }
 
@@ -188,7 +200,7 @@ class Buffer {
   }
 
   alignas(64) float values_[patch_elements];
-  alignas(64) std::byte bits_[patch_elements * sizeof(float)];
+  alignas(64) std::byte bits_[patch_bytes];
 };
 
 /// Walks a quantized tensor in regions, and each region in patches.
@@ -205,10 +217,11 @@ class Regions {
   };
 
   /// Regions are single patches, unless they must hold `whole_blocks`.
-  Regions(const Scaled& problem, bool whole_blocks)
-      : p_(problem),
-        patch_(patch_shape({p_.rows.size, p_.columns.size}, p_.is_transposed(), patch_elements)),
-        region_(patch_) {
+  Regions(const Scaled& problem, bool whole_blocks) : p_(problem) {
+    // A region is read twice, so one of tall blocks is narrow enough for the second cache.
+    const int64_t widest = whole_blocks ? std::max<int64_t>(256, (1 << 16) / p_.rows.block / 64 * 64) : INT64_MAX;
+    const int elements = has_vector_blocks(p_) ? patch_bytes / p_.value_size() : patch_elements;
+    region_ = patch_ = patch_shape({p_.rows.size, std::min(p_.columns.size, widest)}, p_.is_transposed(), elements);
     const auto fit = [](int64_t length, int64_t block) { return std::max(block, length / block * block); };
     if (whole_blocks) region_ = {fit(patch_.rows, p_.rows.block), fit(patch_.columns, p_.columns.block)};
   }
@@ -217,16 +230,17 @@ class Regions {
     return is_streamed(p_.values.end - p_.values.begin + (p_.codes.end - p_.codes.begin));
   }
 
-  /// Calls `visit(region, buffer)` from several threads.
+  /// Calls `visit(region, buffer)` from several threads. Each goes along the rows, or else `down` the columns.
   template <class Visit>
-  void for_each_region(Visit visit) const {
+  void for_each_region(Visit visit, bool down = false) const {
     const Shape grid{ceil_div(p_.rows.size, region_.rows), ceil_div(p_.columns.size, region_.columns)};
     int64_t count = grid.rows * grid.columns;
     for (const Scaled::Axis& axis : p_.batch()) count *= axis.size;
     const auto area_at = [&](int64_t index) {
       Area area{};
+      if (down) area.top = take_index(index, grid.rows) * region_.rows;
       area.left = take_index(index, grid.columns) * region_.columns;
-      area.top = take_index(index, grid.rows) * region_.rows;
+      if (!down) area.top = take_index(index, grid.rows) * region_.rows;
       area.shape = {std::min(region_.rows, p_.rows.size - area.top),
                     std::min(region_.columns, p_.columns.size - area.left)};
       for (const Scaled::Axis& axis : p_.batch()) {
@@ -270,6 +284,24 @@ class Regions {
 
   [[nodiscard]] int64_t scale(const Area& area, int64_t block_row, int64_t block_column) const {
     return area.scales + block_row * p_.rows.scales + block_column * p_.columns.scales;
+  }
+
+  /// The scales of a region that holds whole blocks, or lies in one.
+  [[nodiscard]] Patch scales(const Area& region) const {
+    return {p_.scales.data + scale(region, region.top / p_.rows.block, region.left / p_.columns.block), p_.rows.scales,
+            p_.columns.scales, static_cast<int>(ceil_div(region.shape.rows, p_.rows.block)),
+            static_cast<int>(ceil_div(region.shape.columns, p_.columns.block))};
+  }
+
+  [[nodiscard]] Grid grid(const Area& region, const Area& patch) const {
+    return {static_cast<int>(std::min(p_.columns.block, patch.shape.columns)),
+            static_cast<int>(ceil_div(region.shape.columns, p_.columns.block)), p_.rows.block, patch.top - region.top};
+  }
+
+  /// Bytes from a region's values to those of the next, in the order in which they lie.
+  [[nodiscard]] int64_t ahead() const {
+    const bool moves_down = p_.is_transposed() || region_.columns >= p_.columns.size;
+    return moves_down ? region_.rows * p_.rows.values : region_.columns * p_.columns.values;
   }
 
   [[nodiscard]] Patch values(const Area& patch) const {
@@ -319,13 +351,23 @@ void choose_scales(const Scaled& problem, const Regions& regions, const Area& re
   }
 }
 
+void measure_patch(const Scaled& problem, Patch values, const Grid& grid, int32_t* largest) {
+  with_types(problem, [&]<class Value>(Value /*value*/, auto /*code*/) { measure<Value>(values, grid, largest); });
+}
+
 /// A pass of its own, since all threads share this scale.
 void choose_only_scale(const Scaled& problem) {
   const Regions regions(problem, false);
   std::atomic<int32_t> largest = 0;
   regions.for_each_region([&](const Area& patch, Buffer& buffer) {
-    buffer.read(regions.values(patch), problem.value_format);
-    const int32_t own = largest_of(std::span(buffer.values(), patch.shape.rows * patch.shape.columns), 0);
+    int32_t own = 0;
+    if (has_vector_blocks(problem)) {
+      measure_patch(problem, buffer.with_runs(regions.values(patch), problem.value_size()), regions.grid(patch, patch),
+                    &own);
+    } else {
+      buffer.read(regions.values(patch), problem.value_format);
+      own = largest_of(std::span(buffer.values(), patch.shape.rows * patch.shape.columns), 0);
+    }
     int32_t known = largest;
     while (known < own && !largest.compare_exchange_weak(known, own)) {
     }
@@ -341,10 +383,65 @@ void expect_writes(const Scaled& problem, const Memory& memory, Format format) {
   if (memory.end - memory.origin == bytes) cpu::expect_writes(memory.origin, bytes);
 }
 
+void quantize_vectors(const Quantize& problem, bool chooses) {
+  const Regions regions(problem, problem.scale_count() > 1);
+  const auto visit = [&](const Area& region, Buffer& buffer) {
+    Patch values{};
+    const auto fetch = [&](const Area& patch) {
+      values = buffer.with_runs(regions.values(patch), problem.value_size());
+    };
+    ScaleTable<Unscale> table(problem.scales, regions.scales(region));
+    if (chooses) {
+      int32_t largest[most_blocks];
+      std::fill_n(largest, table.size(), 0);
+      regions.for_each_patch(region, [&](const Area& patch) {
+        fetch(patch);
+        measure_patch(problem, values, regions.grid(region, patch), largest);
+      });
+      table.choose(largest);
+    } else {
+      table.read();
+    }
+    regions.for_each_patch(region, [&](const Area& patch) {
+      if (!chooses || patch.shape != region.shape) fetch(patch);
+      if (problem.is_transposed()) {
+        Patch next = regions.values(patch);
+        next.corner += regions.ahead();
+        Ahead(next).finish();
+      }
+      with_types(problem, [&]<class Value, class Code>(Value /*value*/, Code /*code*/) {
+        convert_blocks<Value, Code>(regions.codes(patch), values, values.columns, regions.grid(region, patch),
+                                    table.entries(), problem.is_transposed() ? 0 : regions.ahead(), regions.streams());
+      });
+    });
+  };
+  regions.for_each_region(visit, problem.is_transposed());
+}
+
+void dequantize_vectors(const Dequantize& problem) {
+  const Regions regions(problem, problem.scale_count() > 1);
+  regions.for_each_region([&](const Area& region, Buffer& buffer) {
+    ScaleTable<Rescale> table(problem.scales, regions.scales(region));
+    table.read();
+    regions.for_each_patch(region, [&](const Area& patch) {
+      buffer.write_runs(regions.values(patch), problem.value_size(), [&](Patch values, bool is_direct) {
+        with_types(problem, [&]<class Value, class Code>(Value /*value*/, Code /*code*/) {
+          convert_blocks<Code, Value>(values, regions.codes(patch), values.columns, regions.grid(region, patch),
+                                      table.entries(), prefetch_bytes, regions.streams() && is_direct);
+        });
+      });
+    });
+  });
+}
+
 void run_quantize(const Quantize& problem, const Resources& /*resources*/) {
   expect_writes(problem, problem.codes, problem.code_format);
   const bool chooses_by_region = !problem.given_scales && problem.scale_count() > 1;
   if (!problem.given_scales && !chooses_by_region) choose_only_scale(problem);
+  if (has_vector_blocks(problem)) {
+    quantize_vectors(problem, chooses_by_region);
+    return;
+  }
   const Regions regions(problem, chooses_by_region);
   regions.for_each_region([&](const Area& region, Buffer& buffer) {
     if (chooses_by_region) choose_scales(problem, regions, region, buffer);
@@ -362,6 +459,10 @@ void run_quantize(const Quantize& problem, const Resources& /*resources*/) {
 
 void run_dequantize(const Dequantize& problem, const Resources& /*resources*/) {
   expect_writes(problem, problem.values, problem.value_format);
+  if (has_vector_blocks(problem)) {
+    dequantize_vectors(problem);
+    return;
+  }
   const Regions regions(problem, false);
   regions.for_each_region([&](const Area& patch, Buffer& buffer) {
     buffer.read(regions.codes(patch), problem.code_format);

@@ -1,11 +1,11 @@
-// Converts dense runs of values. They pass through floats in the first cache, so there is a loop for each format rather
-// than for each pair.
+// Converts dense runs of values, in registers. There is a loop for each pair of formats.
 #pragma once
 
 #include <algorithm>
 #include <cstring>
 
 #include "cpu/codes.h"
+#include "layout/cpu_patch.h"
 #include "layout/problem.h"
 
 namespace tegula::layout::inline TEGULA_CPU_LEVEL {
@@ -27,95 +27,127 @@ constexpr int group = 4 * cpu::lanes;  ///< Values that are converted together.
 constexpr int prefetch_bytes = 2048;
 
 template <class T>
-[[gnu::always_inline]] inline void prefetch_group(const void* source) {
+[[gnu::always_inline]] inline void prefetch_group(const void* source, int64_t ahead) {
   for (int offset = 0; offset < cpu::bytes_of<T>(group); offset += line_bytes) {
-    cpu::prefetch(address_of(source) + offset + prefetch_bytes);
+    cpu::prefetch(address_of(source) + offset + ahead);
   }
 }
 
-template <class T>
-[[gnu::noinline, gnu::flatten]] void decode_groups(float* values, const std::byte* source, int64_t groups,
-                                                   bool prefetches) {
-  for (; groups > 0; --groups, values += group, source += cpu::bytes_of<T>(group)) {
-    if (prefetches) prefetch_group<T>(source);
+/// With `streams`, the target is aligned, and whole vectors are written past the caches.
+template <class Codes>
+[[gnu::always_inline]] inline void store_codes(std::byte* target, const Codes& codes, bool streams) {
+  if constexpr (sizeof codes >= sizeof(cpu::Words)) {
+    const auto vectors = std::bit_cast<std::array<cpu::Words, sizeof codes / sizeof(cpu::Words)>>(codes);
 #pragma GCC unroll 4
-    for (int i = 0; i < group; i += cpu::lanes) {
-      const cpu::Floats floats = cpu::decode_floats<T>(source + cpu::bytes_of<T>(i));
-      std::memcpy(values + i, &floats, sizeof floats);
+    for (size_t i = 0; i < vectors.size(); ++i) {
+      std::byte* place = target + i * sizeof(cpu::Words);
+      streams ? cpu::stream(place, vectors[i]) : static_cast<void>(std::memcpy(place, &vectors[i], sizeof vectors[i]));
     }
+  } else {
+    std::memcpy(target, &codes, sizeof codes);
   }
 }
 
-template <class T>
-[[gnu::noinline, gnu::flatten]] void encode_groups(std::byte* target, const float* values, int64_t groups,
-                                                   bool streams) {
-  for (; groups > 0; --groups, values += group, target += cpu::bytes_of<T>(group)) {
-    const auto load = [&](int i) { return cpu::load_unaligned<cpu::Floats>(values + i * cpu::lanes); };
-    const auto codes = cpu::encode<T>({load(0), load(1), load(2), load(3)});
-    if constexpr (width_of<T> >= 8) {
-      const auto vectors = std::bit_cast<std::array<cpu::Words, width_of<T> / 8>>(codes);
-#pragma GCC unroll 4
-      for (size_t i = 0; i < vectors.size(); ++i) {
-        std::byte* place = target + i * sizeof(cpu::Words);
-        streams ? cpu::stream(place, vectors[i])
-                : static_cast<void>(std::memcpy(place, &vectors[i], sizeof vectors[i]));
-      }
-    } else {
-      std::memcpy(target, &codes, sizeof codes);
-    }
-  }
-}
-
-/// With `prefetches`, memory further on is read soon.
-inline void decode_run(Format format, float* values, const std::byte* source, int64_t count, bool prefetches) {
-  with_type(format, [&]<class T>(T /*type*/) {
-    const int64_t whole = count / group * group;
-    decode_groups<T>(values, source, whole / group, prefetches);
-    if (whole == count) return;
-    std::byte codes[cpu::bytes_of<T>(group)] = {};
-    float rest[group];
-    std::memcpy(codes, source + whole * width_of<T> / 8, (count - whole) * width_of<T> / 8);
-    decode_groups<T>(rest, codes, 1, false);
-    std::copy_n(rest, count - whole, values + whole);
-  });
-}
-
-/// With `streams`, whole cache lines are written past the caches.
-inline void encode_run(Format format, std::byte* target, const float* values, int64_t count, bool streams) {
-  with_type(format, [&]<class T>(T /*type*/) {
-    const auto encode_part = [&](int64_t first, int64_t end, bool is_streamed) {
-      const int64_t rest = first + (end - first) / group * group;
-      if (rest > first)
-        encode_groups<T>(target + first * width_of<T> / 8, values + first, (rest - first) / group, is_streamed);
-      if (rest == end) return;
-      float padded[group] = {};
-      std::byte codes[cpu::bytes_of<T>(group)];
-      std::copy(values + rest, values + end, padded);
-      encode_groups<T>(codes, padded, 1, false);
-      std::memcpy(target + rest * width_of<T> / 8, codes, (end - rest) * width_of<T> / 8);
+/// The codes of a group. Unsigned integers are copied.
+template <class From, class To>
+[[gnu::always_inline]] inline auto convert_group(const std::byte* source) {
+  if constexpr (std::unsigned_integral<From>) {
+    return [&]<size_t... I>(std::index_sequence<I...>) {
+      return std::array{cpu::load_unaligned<cpu::Words>(source + I * sizeof(cpu::Words))...};
+    }(std::make_index_sequence<sizeof(From)>());
+#ifdef __AVX512BF16__
+  } else if constexpr (std::same_as<To, bf16> && (std::same_as<From, e4m3> || std::same_as<From, e5m2>)) {
+    const auto half = [&](int i) {
+      const auto bits = std::bit_cast<cpu::Shorts>(cpu::decode_words<cpu::Pair, From>(source + i * group / 2));
+      return bits == 0xffff ? cpu::Shorts{} + 0x7fff : bits;
     };
-    const int64_t head = streams ? std::min(count, to_next_line(target) * 8 / width_of<T>) : 0;
-    if (head > 0) encode_part(0, head, false);
-    encode_part(head, count, streams);
-  });
-}
-
-/// Values in one step of a conversion: few enough that reading and writing overlap.
-constexpr int conversion_step = 512;
-
-inline void convert_run(const Copy& copy, std::byte* target, const std::byte* source, int64_t count, bool prefetches,
-                        bool streams) {
-  alignas(line_bytes) float values[conversion_step];
-  for (int64_t done = 0; done < count;) {
-    std::byte* place = target + done * copy.to_size;
-    const int64_t head = streams ? to_next_line(place) / copy.to_size : 0;
-    const int64_t size = std::min<int64_t>(count - done, head > 0 ? head : conversion_step);
-    const bool decodes = prefetches || copy.from != Format::f32;
-    if (decodes) decode_run(copy.from, values, source + done * copy.from_size, size, prefetches);
-    encode_run(copy.to, place, decodes ? values : reinterpret_cast<const float*>(source) + done, size, streams);
-    done += size;
+    return std::array{half(0), half(1)};
+#endif
+  } else {
+    const auto part = [&](int i) { return cpu::decode_floats<From>(source + cpu::bytes_of<From>(i * cpu::lanes)); };
+    return cpu::encode<To>({part(0), part(1), part(2), part(3)});
   }
 }
+
+/// Rows of whole groups.
+struct Groups {
+  std::byte* target;
+  const std::byte* source;
+  int64_t count;  ///< In a row.
+  bool prefetches = false;
+  bool streams = false;  ///< Moves each row back to the start of its cache line, and writes it past the caches.
+  int rows = 1;
+  int64_t target_stride = 0;
+  int64_t source_stride = 0;
+};
+
+template <class From, class To>
+[[gnu::flatten]] void convert_groups(const Groups& groups) {
+  const Groups all = groups;
+  for (int row = 0; row < all.rows; ++row) {
+    std::byte* target = all.target + row * all.target_stride;
+    const size_t early = all.streams ? into_line(target) : 0;
+    const std::byte* source = all.source + row * all.source_stride - early * width_of<From> / width_of<To>;
+    target -= early;
+    for (int64_t i = 0; i < all.count; ++i, source += cpu::bytes_of<From>(group), target += cpu::bytes_of<To>(group)) {
+      if (all.prefetches) prefetch_group<From>(source, prefetch_bytes);
+      store_codes(target, convert_group<From, To>(source), all.streams);
+    }
+  }
+}
+
+class Converter {
+ public:
+  /// A 4-bit format converts only to and from float32.
+  Converter(Format from, Format to) : from_width_(width(from)), to_width_(width(to)) { choose(from, to); }
+
+  explicit Converter(const Copy& copy) : from_width_(8 * copy.from_size), to_width_(8 * copy.to_size) {
+    if (copy.from != copy.to) {
+      choose(copy.from, copy.to);
+    } else {
+      with_size(copy.to_size, [&]<int Size>() { convert_ = convert_groups<Unsigned<Size>, Unsigned<Size>>; });
+    }
+  }
+
+  void operator()(const Groups& groups) const { convert_(groups); }
+
+  /// Any number of values. With `prefetches`, memory further on is read soon. With `streams`, whole cache lines are
+  /// written past the caches.
+  void operator()(std::byte* target, const std::byte* source, int64_t count, bool prefetches, bool streams) const {
+    const auto convert_part = [&](int64_t first, int64_t end, bool is_streamed) {
+      const int64_t rest = end - (end - first) % group;
+      if (rest > first) {
+        convert_({target + first * to_width_ / 8, source + first * from_width_ / 8, (rest - first) / group, prefetches,
+                  is_streamed});
+      }
+      if (rest == end) return;
+      std::byte padded[group * sizeof(float)] = {};
+      std::byte codes[group * sizeof(float)];
+      std::memcpy(padded, source + rest * from_width_ / 8, (end - rest) * from_width_ / 8);
+      convert_({codes, padded, 1});
+      std::memcpy(target + rest * to_width_ / 8, codes, (end - rest) * to_width_ / 8);
+    };
+    const int64_t head = streams ? std::min<int64_t>(count, static_cast<int>(to_next_line(target)) * 8 / to_width_) : 0;
+    if (head > 0) convert_part(0, head, false);
+    convert_part(head, count, streams);
+  }
+
+ private:
+  void choose(Format from, Format to) {
+    with_type(from, [&]<class From>(From /*type*/) {
+      with_type(to, [&]<class To>(To /*type*/) {
+        constexpr bool has_float = std::same_as<From, float> || std::same_as<To, float>;
+        if constexpr (has_float || (width_of<From> > 4 && width_of<To> > 4 && !std::same_as<From, To>)) {
+          convert_ = convert_groups<From, To>;
+        }
+      });
+    });
+  }
+
+  int from_width_;
+  int to_width_;
+  void (*convert_)(const Groups&) = nullptr;
+};
 
 /// A `memcpy` that writes whole cache lines past the caches.
 [[gnu::always_inline]] inline void stream_bytes(std::byte* target, const std::byte* source, int64_t count) {

@@ -8,6 +8,9 @@
 
 namespace tegula::layout::inline TEGULA_CPU_LEVEL {
 
+template <int Size>
+using Unsigned = std::conditional_t<Size == 1, uint8_t, std::conditional_t<Size == 2, uint16_t, uint32_t>>;
+
 struct Shape {
   int64_t rows;
   int64_t columns;
@@ -64,8 +67,7 @@ void copy_elements(Patch to, Patch from) {
 /// sides are vectors of `Bytes`.
 template <int Size, int Bytes>
 struct Crosswise {
-  using Element = std::conditional_t<Size == 1, uint8_t, std::conditional_t<Size == 2, uint16_t, uint32_t>>;
-  using Line = cpu::Vector<Element, Bytes / Size>;
+  using Line = cpu::Vector<Unsigned<Size>, Bytes / Size>;
   using Pieces = cpu::Vector<uint64_t, Bytes / 8>;
 
   static constexpr int side = Bytes / Size;
@@ -180,7 +182,7 @@ struct Crosswise {
 };
 
 /// Copies the bits of elements of `size` bytes between patches of one shape.
-inline void copy_patch(Patch to, Patch from, int size, Background* background = nullptr) {
+[[gnu::noinline]] inline void copy_patch(Patch to, Patch from, int size, Background* background = nullptr) {
   const int64_t row_bytes = int64_t{to.columns} * size;
   if (to.column_stride == size && from.column_stride == size && row_bytes >= 16) {
     for (int row = 0; row < to.rows; ++row) std::memcpy(to.at(row, 0), from.at(row, 0), row_bytes);

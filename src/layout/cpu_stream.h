@@ -1,7 +1,7 @@
 // Transposes a tensor that is too large for the caches. Memory is fast for long reads, and for writes of whole cache
 // lines that bypass the caches, if both go on all the time. So a region is cut into strips that are long in the source
 // and a few lines wide in the target, and strips into blocks. While one block is transposed in the first cache, the one
-// before it is written and the next strip is fetched.
+// before it is converted and written, and the next strip is fetched.
 #pragma once
 
 #include <algorithm>
@@ -18,82 +18,116 @@ inline bool starts_rows_on_lines(const Copy& copy) {
   return bits % line_bytes == 0;
 }
 
-/// Prefetches a patch that is dense down its columns, in the order in which it lies.
+/// Prefetches a patch that is dense down its columns. It goes along a few of them at once, which memory serves faster
+/// than one.
 class Ahead {
  public:
   Ahead() = default;
   explicit Ahead(Patch patch)
-      : start_(address_of(patch.corner)), stride_(patch.column_stride), run_(patch.rows * patch.row_stride) {
-    if (run_ == stride_) run_ *= patch.columns;
+      : start_(address_of(patch.corner)),
+        stride_(patch.column_stride),
+        run_(patch.rows * patch.row_stride),
+        columns_(patch.columns) {
+    if (run_ == stride_) stride_ = run_ = ceil_div(run_ * std::exchange(columns_, ways), ways);
+    if ((start_ | stride_) % line_bytes != 0) run_ += line_bytes - 1;
   }
 
   [[gnu::always_inline]] void advance(int64_t bytes) {
-    for (wanted_ += bytes; offset_ < wanted_;) {
-      cpu::prefetch(start_ + offset_);
-      offset_ += line_bytes;
-      if (offset_ >= run_) {
-        cpu::prefetch(start_ + run_ - 1);
-        wanted_ -= run_;
-        offset_ = 0;
-        start_ += stride_;
+    int64_t offset = offset_;
+    int64_t credit = credit_ + bytes;
+    while (credit > 0 && columns_ > 0) {
+      const int count = std::min(ways, columns_);
+      for (int way = 0; way < ways; ++way) {
+        if (way < count) cpu::prefetch(start_ + way * stride_ + offset);
+      }
+      credit -= count * line_bytes;
+      offset += line_bytes;
+      if (offset >= run_) {
+        offset = 0;
+        start_ += ways * stride_;
+        columns_ -= ways;
       }
     }
+    offset_ = offset;
+    credit_ = credit;
   }
 
+  void finish() { advance(run_ * columns_ + int64_t{line_bytes} * columns_); }
+
  private:
+  static constexpr int ways = 4;
+
   int64_t start_ = 0;
   int64_t stride_ = 0;
-  int64_t run_ = line_bytes;
+  int64_t run_ = 0;
+  int columns_ = 0;  ///< That are left.
   int64_t offset_ = 0;
-  int64_t wanted_ = 0;
+  int64_t credit_ = 0;
 };
 
-/// Writes a staged block a few rows at a time, and prefetches as many of the source's values.
+/// Converts and writes a staged block a few rows at a time, and prefetches as many of the source's values.
 class Traffic final : public Background {
  public:
   struct Block {
     Patch to;
-    Patch staged;     ///< In the target's format. If it has more columns, they lie left of `to`.
+    Patch staged;     ///< In the source's format.
+    bool has_margin;  ///< A row is staged from the start of the target's cache line, and written from there.
     bool leaves_end;  ///< A cache line that a row ends in is left to the next strip.
   };
 
-  explicit Traffic(const Copy& copy) : from_size_(copy.from_size), passes_(copy.from == copy.to ? 1 : 2) {}
+  explicit Traffic(const Copy& copy) : copy_(copy), convert_(copy) {}
 
   void look_ahead(Patch source) { ahead_ = Ahead(source); }
 
   /// Finishes the block before.
   void start(const Block& block) {
-    advance(INT_MAX / 2);
+    write(block_.to.rows - row_);
     block_ = block;
     row_ = credit_ = 0;
+    const int64_t bytes = block.to.columns * block.to.column_stride;
+    const bool is_aligned =
+        into_line(block.to.corner) == 0 && (block.to.rows == 1 || block.to.row_stride % line_bytes == 0);
+    is_whole_lines_ = bytes % line_bytes == 0 && block.to.columns % group == 0 &&
+                      (is_aligned || (block.has_margin && block.leaves_end));
   }
 
   void advance(int values) override {
-    const auto [to, staged, leaves_end] = block_;
-    const int64_t bytes = to.columns * to.column_stride;
-    const int margin = staged.columns - to.columns;
-    const int cost = passes_ * staged.columns;
-    const int fetched = to.columns * from_size_;
-    Ahead ahead = ahead_;
-    int row = row_;
-    int credit = credit_ + values;
-    for (; credit > 0 && row < to.rows; credit -= cost, ++row) {
-      std::byte* place = to.at(row, 0);
-      const int64_t early = margin > 0 ? into_line(place) : 0;
-      const int64_t late = leaves_end ? into_line(place + bytes) : 0;
-      ahead.advance(fetched);
-      stream_bytes(place - early, staged.at(row, margin) - early, bytes + early - late);
-    }
-    ahead_ = ahead;
-    row_ = row;
-    credit_ = credit;
+    int rows = 0;
+    for (credit_ += values; credit_ > 0 && row_ + rows < block_.to.rows; credit_ -= block_.to.columns) ++rows;
+    write(rows);
   }
 
  private:
-  int from_size_;
-  int passes_;  ///< Over a value, before it is staged.
+  [[gnu::always_inline]] void write(int rows) {
+    if (rows == 0) return;
+    const auto& [to, staged, has_margin, leaves_end] = block_;
+    // Faster than the writes, because the next strip is begun before this one's last block is written.
+    ahead_.advance(int64_t{rows} * to.columns * copy_.from_size * 11 / 8);
+    if (is_whole_lines_) {
+      convert_({to.at(row_, 0), staged.at(row_, 0), to.columns / group, false, true, rows, to.row_stride,
+                staged.row_stride});
+      row_ += rows;
+    } else {
+      for (; rows > 0; --rows) write_row(row_++);
+    }
+  }
+
+  [[gnu::noinline]] void write_row(int row) const {
+    const auto& [to, staged, has_margin, leaves_end] = block_;
+    const int first = has_margin ? -static_cast<int>(into_line(to.at(row, 0))) / copy_.to_size : 0;
+    const int end = to.columns - (leaves_end ? static_cast<int>(into_line(to.at(row, to.columns))) / copy_.to_size : 0);
+    if (copy_.from == copy_.to) {
+      stream_bytes(to.at(row, first), staged.at(row, first), int64_t{end - first} * copy_.to_size);
+    } else {
+      convert_(to.at(row, first), staged.at(row, first), end - first, false, true);
+    }
+  }
+
+  const Copy& copy_;
+  Converter convert_;
   Ahead ahead_;
   Block block_{};
+  bool is_whole_lines_ = false;
   int row_ = 0;
   int credit_ = 0;
 };
@@ -104,14 +138,15 @@ class StreamedTransposition {
   StreamedTransposition(const Copy& copy, Shape matrix) : copy_(copy) {
     constexpr int block_bytes = 4096;  // In the target.
     constexpr int run_bytes = 1024;    // Of a strip's columns, in the source.
-    constexpr int region_strips = 64;
+    constexpr int region_strips = 128;
 
-    // Wider strips read a margin less often, but rows that are a power of two apart push each other out of the caches.
+    // Wider strips hand on a margin less often, but rows that are a power of two apart push each other out of the
+    // caches.
     const bool is_aligned = starts_rows_on_lines(copy);
     const int line_columns = line_bytes / copy.to_size;
     const int64_t values = block_bytes / copy.to_size;
-    const int64_t width =
-        std::max<int64_t>((is_aligned ? 2 : 4) * line_columns, values / matrix.rows / line_bytes * line_bytes);
+    const auto width = std::max<int64_t>({(is_aligned || copy.to_size == 1 ? 2 : 4) * line_columns, group,
+                                          values / matrix.rows / line_bytes * line_bytes});
     width_ = static_cast<int>(matrix.columns <= 4 * line_columns ? matrix.columns : std::min(width, matrix.columns));
     margin_ = is_aligned || width_ == matrix.columns ? 0 : line_columns;
     height_ = static_cast<int>(std::min(matrix.rows, round_up(ceil_div(values, width_), line_bytes / copy.from_size)));
@@ -121,52 +156,61 @@ class StreamedTransposition {
   }
 
   [[nodiscard]] Shape region() const { return region_; }
-  [[nodiscard]] int64_t buffer_bytes() const { return 2 * block_bytes(copy_.to_size) + block_bytes(copy_.from_size); }
+  [[nodiscard]] int64_t buffer_bytes() const { return 2 * block_bytes() + region_.rows * margin_ * copy_.from_size; }
 
   /// Regions meet where a cache line of the target starts, which in each row is up to a margin left of their edge.
   [[gnu::noinline]] void copy(Patch to, Patch from, bool is_first, bool is_last, std::byte* buffer) const {
-    std::byte* staging[] = {buffer, buffer + block_bytes(copy_.to_size)};
-    std::byte* unconverted = buffer + 2 * block_bytes(copy_.to_size);
+    const int size = copy_.from_size;
+    std::byte* staging[] = {buffer, buffer + block_bytes()};
+    const Patch margins = dense(buffer + 2 * block_bytes(), to.part(0, 0, to.rows, margin_), size);
+    if (margin_ > 0 && !is_first) copy_patch(margins, from.part(0, -margin_, from.rows, margin_), size);
+
     Traffic traffic(copy_);
     for (int left = 0; left < to.columns; left += width_) {
       const int end = std::min(left + width_, to.columns);
-      const int margin = is_first && left == 0 ? 0 : margin_;
+      const bool has_margin = margin_ > 0 && (!is_first || left > 0);
       for (int top = 0; top < to.rows; top += height_, std::swap(staging[0], staging[1])) {
         const int rows = std::min(height_, to.rows - top);
-        Patch staged =
-            stage(from.part(top, left - margin, rows, end - left + margin), staging[0], unconverted, traffic);
         Patch target = to.part(top, left, rows, end - left);
-        if (target.is_one_run()) staged.columns = target.columns *= std::exchange(target.rows, 1);
-        traffic.start({target, staged, margin_ > 0 && (!is_last || end < to.columns)});
-        // After the last strip comes the first of the next region, which lies further along the source.
-        if (top == 0)
-          traffic.look_ahead(end < to.columns ? from.part(0, end, from.rows, width_)
-                                              : from.part(from.rows, 0, from.rows, width_));
+        const Patch staged = dense(staging[0] + margin_ * size, target, size, margin_ * size);
+        if (has_margin) copy_margins(staged.part(0, -margin_, rows, margin_), margins.part(top, 0, rows, margin_));
+        copy_patch(staged, from.part(top, left, rows, end - left), size, &traffic);
+        if (margin_ > 0 && end < to.columns) {
+          copy_margins(margins.part(top, 0, rows, margin_), staged.part(0, width_ - margin_, rows, margin_));
+        }
+        if (target.is_one_run()) target.columns *= std::exchange(target.rows, 1);
+        traffic.start({target, staged, has_margin, margin_ > 0 && (!is_last || end < to.columns)});
+        // After the last strip comes the first of the next region, which lies further along the source. A narrow last
+        // strip takes too little time to fetch that.
+        if (top == 0 && (left == 0 || end - left > width_ / 4)) {
+          const int rest = to.columns - end;
+          traffic.look_ahead(rest > width_ / 4 ? from.part(0, end, from.rows, std::min(rest, width_))
+                                               : from.part(from.rows, 0, from.rows, width_));
+        }
       }
     }
     traffic.start({});
   }
 
  private:
-  [[nodiscard]] int64_t block_bytes(int size) const {
-    return round_up(int64_t{height_} * (width_ + margin_) * size, line_bytes);
+  [[nodiscard]] int64_t block_bytes() const {
+    return round_up(int64_t{height_} * (width_ + margin_) * copy_.from_size, line_bytes);
   }
 
-  // Gives a block in the target's order and format.
-  Patch stage(Patch from, std::byte* staging, std::byte* unconverted, Traffic& traffic) const {
-    const bool converts = copy_.from != copy_.to;
-    copy_patch(dense(converts ? unconverted : staging, from, copy_.from_size), from, copy_.from_size, &traffic);
-    for (int done = 0, count = from.rows * from.columns; converts && done < count; done += conversion_step) {
-      convert_run(copy_, staging + done * copy_.to_size, unconverted + done * copy_.from_size,
-                  std::min(count - done, conversion_step), false, false);
-      traffic.advance(conversion_step);
+  // A row of a margin is whole cache lines, or a part of one.
+  static void copy_margins(Patch to, Patch from) {
+    const int64_t bytes = to.columns * to.column_stride;
+    for (int64_t offset = 0; offset < bytes; offset += line_bytes) {
+      for (int row = 0; row < to.rows; ++row) {
+        bytes >= line_bytes ? std::memcpy(to.at(row, 0) + offset, from.at(row, 0) + offset, line_bytes)
+                            : std::memcpy(to.at(row, 0), from.at(row, 0), bytes);
+      }
     }
-    return dense(staging, from, copy_.to_size);
   }
 
   const Copy& copy_;
   int width_;   ///< Of a strip.
-  int margin_;  ///< Columns left of a strip that may share a cache line with it.
+  int margin_;  ///< Columns left of a strip that may share a cache line with it. The strip before leaves them behind.
   int height_;  ///< Of a block.
   Shape region_;
 };

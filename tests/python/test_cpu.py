@@ -111,6 +111,8 @@ def test_decode_runs_in_waves(kernel):
         ((2, 6, 550003), (0, 2, 1), torch.float16, torch.float16),
         ((1100003, 7), (1, 0), torch.int8, torch.bfloat16),
         ((17001, 301), (1, 0), torch.float32, torch.int8),
+        ((1025, 9001), (1, 0), torch.bfloat16, torch.float8_e4m3fn),
+        ((8200, 1100), (1, 0), torch.float8_e4m3fn, torch.bfloat16),
         ((70, 40, 1501), (0, 2, 1), torch.float32, torch.bfloat16),
         ((1700, 30, 128), (1, 0, 2), torch.bfloat16, torch.bfloat16),
     ],
@@ -121,11 +123,23 @@ def test_large_copies_go_past_the_caches(shape, dims, source, target, offset):
     x = torch.randint(-127, 127, shape, dtype=torch.int8).to(source)
     expected = x.permute(dims).to(target).contiguous()
     for kernel in LEVELS:
-        memory = torch.full((offset + x.numel() + 64,), 127, dtype=target)
+        memory = torch.full((offset + x.numel() + 64,), 120, dtype=target)
         out = tegula.permute(x, dims, out=memory[offset:-64].view(expected.shape), kernel=kernel)
-        assert torch.equal(out, expected), kernel
-        assert (memory[:offset] == 127).all(), kernel
-        assert (memory[-64:] == 127).all(), kernel
+        assert torch.equal(out.view(torch.uint8), expected.view(torch.uint8)), kernel
+        assert (torch.cat([memory[:offset], memory[-64:]]).float() == 120).all(), kernel
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1, 128), (128, 128)])
+def test_large_quantized_tensors_go_past_the_caches(rows, columns):
+    x = torch.randn(1024, 8320).bfloat16().view(-1, rows, 8320 // columns, columns)
+    scales = x.float().abs().amax((1, 3), keepdim=True) / torch.tensor([448.0])
+    codes = (x / scales).to(torch.float8_e4m3fn)
+    restored = (codes.float() * scales).bfloat16()
+    for kernel in LEVELS:
+        options = {"block": (rows, columns), "kernel": kernel}
+        result = tegula.quantize(x.view(1024, -1), **options)
+        assert torch.equal(result[0].view(torch.uint8).flatten(), codes.view(torch.uint8).flatten()), kernel
+        assert torch.equal(tegula.dequantize(*result, **options).view_as(x), restored), kernel
 
 
 @pytest.mark.parametrize("kernel", LEVELS)

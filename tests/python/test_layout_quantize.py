@@ -123,7 +123,7 @@ def test_recipes(backend, recipe, transpose, shape, offset):
 @given(
     batch=st.sampled_from([(), (), (1,), (3,), (2, 1, 2)]),
     rows=st.sampled_from([1, 2, 17, 40, 131]),
-    columns=st.sampled_from([1, 6, 16, 47, 96, 128, 150]),
+    columns=st.sampled_from([1, 6, 16, 47, 64, 96, 128, 150, 192]),
     block=st.sampled_from(
         ["tensor", "row", (1, 2), (1, 16), (1, 48), (1, 50), (1, 128), (3, 32), (128, 128), (999, 6)]
     ),
@@ -153,6 +153,9 @@ def test_any_layout(backend, batch, rows, columns, block, types, outer, flags, o
         ((40_003,), "row"),
         ((1000,), (1, 128)),
         ((300, 260), (256, 256)),
+        ((3, 8256), "row"),
+        ((70, 576), (1, 128)),
+        ((130, 832), (100, 192)),
     ],
     ids=str,
 )
