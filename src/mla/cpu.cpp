@@ -65,14 +65,15 @@ class Decode {
     const int pieces = std::max(1, ceil_div(keys, share));
     if (pieces_.size() + pieces > partials_.size()) run_wave();
 
-    for (int row = 0; row < rows.count; row += merged_rows) {
+    for (int row = 0; pieces > 1 && row < rows.count; row += merged_rows) {
       merges_.push_back({row, static_cast<int>(pieces_.size()), pieces});
     }
     for (int piece = 0; piece < pieces; ++piece) {
-      pieces_.push_back({rows, piece * share, std::min((piece + 1) * share, keys), &partials_[pieces_.size()]});
+      pieces_.push_back({rows, piece * share, std::min((piece + 1) * share, keys),
+                         pieces > 1 ? &partials_[pieces_.size()] : nullptr});
     }
     attend_nanoseconds_ += 0.02 * p_.value_width * round_up(rows.count, lanes) * (keys + 16);
-    merge_nanoseconds_ += 0.1 * p_.value_width * rows.count * (pieces + 1);
+    (pieces > 1 ? merge_nanoseconds_ : attend_nanoseconds_) += 0.1 * p_.value_width * rows.count * (pieces + 1);
   }
 
   void run_wave() {
@@ -83,8 +84,11 @@ class Decode {
       const size_t index = claimed++;
       return index < pieces_.size() ? &pieces_[index] : nullptr;
     };
+    const auto finish = [&](const Rows& rows, const Partial& whole) {
+      for (int row = 0; row < rows.count; row += merged_rows) merge_rows(rows, row, {&whole, 1});
+    };
     cpu::for_each_task(std::min(std::ssize(pieces_), std::ssize(attentions_)), std::exchange(attend_nanoseconds_, 0),
-                       [&](int64_t /*index*/, int thread) { attentions_[thread].attend(claim); });
+                       [&](int64_t /*index*/, int thread) { attentions_[thread].attend(claim, finish); });
     cpu::for_each_task(std::ssize(merges_), std::exchange(merge_nanoseconds_, 0), [&](int64_t index, int /*thread*/) {
       const Merge& merge = merges_[index];
       merge_rows(pieces_[merge.first_piece].rows, merge.first_row,
@@ -94,7 +98,7 @@ class Decode {
     merges_.clear();
   }
 
-  void merge_rows(const Rows& rows, int first_row, std::span<const Partial> parts) const {
+  [[gnu::noinline]] void merge_rows(const Rows& rows, int first_row, std::span<const Partial> parts) const {
     const int count = std::min(merged_rows, rows.count - first_row);
     float weights[most_pieces][merged_rows];
     float normalizers[merged_rows];

@@ -47,7 +47,7 @@ struct Piece {
   Rows rows;
   int first_key;
   int end_key;
-  const Partial* partial;
+  const Partial* partial;  ///< Null if the piece has all its rows' keys, so that its result need not be kept.
 };
 
 /// One thread's scratch memory, and the steps that use it.
@@ -62,12 +62,13 @@ class Attention {
         query_rows_(arena, most_rows(problem), latent_words_ + rope_words_),
         queries_(arena, latent_words_ + rope_words_, most_rows(problem)),
         scores_(arena, block_keys, most_rows(problem)),
-        weights_(arena, words_for<Word>(block_keys), most_rows(problem)) {}
+        weights_(arena, words_for<Word>(block_keys), most_rows(problem)),
+        own_(arena, problem) {}
 
   /// Takes pieces until `claim(false)` gives none. `claim(true)` asks for one a block early, to prefetch its first
-  /// keys.
-  template <class Claim>
-  void attend(Claim claim) {
+  /// keys. `finish(rows, partial)` gets the results that are not kept.
+  template <class Claim, class Finish>
+  void attend(Claim claim, Finish finish) {
     const auto start_next = [&](bool is_early) {
       const Piece* piece = claim(is_early);
       if (piece != nullptr) keys_.start(piece->rows.request, piece->rows.kv_head, piece->first_key, piece->end_key);
@@ -77,25 +78,27 @@ class Attention {
     for (const Piece* next = start_next(false); next != nullptr;) {
       const Piece* piece = next;
       load_queries(piece->rows);
-      std::fill_n(piece->partial->softmax, block_rows, Softmax{});
+      const Partial& partial = piece->partial != nullptr ? *piece->partial : own_;
+      std::fill_n(partial.softmax, block_rows, Softmax{});
       for (int first = piece->first_key; next == piece;) {
         const int keys = keys_.next();
         if (!keys_.has_next()) next = start_next(true);
-        keys > 0 ? add_block(*piece, first, keys) : piece->partial->sums.clear();
+        keys > 0 ? add_block(*piece, partial, first, keys) : partial.sums.clear();
         first += keys;
       }
+      if (piece->partial == nullptr) finish(piece->rows, own_);
       if (next == nullptr) next = start_next(false);
     }
   }
 
  private:
-  void add_block(const Piece& piece, int first, int keys) {
+  void add_block(const Piece& piece, const Partial& partial, int first, int keys) {
     const int panels = cpu::panels_for(piece.rows.count);
     score(keys, panels);
     mask(piece.rows, first, keys);
-    for (int panel = 0; panel < panels; ++panel) weigh(panel, keys, piece.partial->softmax);
+    for (int panel = 0; panel < panels; ++panel) weigh(panel, keys, partial.softmax);
     for (int group = 0; group < keys_.groups(); ++group) {
-      add_values(piece.rows.count, keys, group, piece.partial->sums, first == piece.first_key);
+      add_values(piece.rows.count, keys, group, partial.sums, first == piece.first_key);
     }
   }
 
@@ -189,6 +192,7 @@ class Attention {
   Matrix<Word> queries_;     ///< [column, row]
   Matrix<float> scores_;     ///< [key, row], and then their weights.
   Matrix<Word> weights_;     ///< [key, row]: those times one group's scales.
+  Partial own_;
   float factors_[block_rows] = {};
 };
 
