@@ -4,6 +4,7 @@
 
 #include "tegula/math/integer.h"
 
+#include "conv/cpu_columns.h"
 #include "conv/cpu_states.h"
 #include "conv/cpu_step.h"
 #include "conv/walk.h"
@@ -18,13 +19,17 @@ constexpr int task_channels = 512;
 // A part this short stays in the cache from one vector of channels to the next.
 constexpr int part_tokens = 32;
 
-// The problem is a copy, so that the compiler sees that no store changes it.
 template <class Channels, class AnyProblem, class Visit>
-[[gnu::flatten]] void walk_parts(const AnyProblem p, int first_channel, int first_part, int end_part, Visit visit) {
+[[gnu::flatten]] void walk_parts(const AnyProblem& problem, int first_channel, int first_part, int end_part,
+                                 Visit visit) {
+  const AnyProblem p = problem;  // So that the compiler sees that no store changes it.
   std::optional<Walk<Channels>> walks[task_channels / cpu::lanes];
   const int end = std::min(first_channel + task_channels, p.channels);
   const int count = ceil_div(end - first_channel, cpu::lanes);
-  for (int i = 0; i < count; ++i) walks[i].emplace(p, Channels{first_channel + i * cpu::lanes, end});
+  for (int i = 0; i < count; ++i) {
+    const Channels at{first_channel + i * cpu::lanes, end};
+    walks[i].emplace(load_taps(problem, at), at);
+  }
   for (int part = first_part; part < end_part; ++part) {
     for (const auto& walk : walks) {
       if (walk) visit(p, Walk<Channels>(*walk), part);

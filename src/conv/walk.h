@@ -26,6 +26,9 @@ struct History {
 template <class Fetch, class Use>
 TEGULA_DEVICE void stream_tokens(int first, int readable, int last, Fetch fetch, Use use) {
   using Raw = decltype(fetch(0));
+#ifdef TEGULA_CPU_LEVEL  // A CPU runs ahead by itself.
+  for (int token = first; token < last; ++token) use(token, token < readable ? fetch(token) : Raw{});
+#else
   Raw next[depth];
   const auto fetch_from = [&](int token) {
     TEGULA_UNROLL
@@ -44,6 +47,7 @@ TEGULA_DEVICE void stream_tokens(int first, int readable, int last, Fetch fetch,
     TEGULA_UNROLL
     for (int i = 0; i < depth; ++i) use(token + i, current[i]);
   }
+#endif
 }
 
 /// The filter of some channels. A narrower one has zeros for its oldest taps.

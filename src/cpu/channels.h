@@ -17,23 +17,23 @@ struct Channels {
 
   template <int Rank, class... Index>
   [[nodiscard, gnu::always_inline]] Floats fetch(const View<Rank>& view, Index... index) const {
-    const Line line = Line(view, end, index...).template as<What>();
-    line.prefetch(first + ahead);
-    return line.load(first);
+    const Line line = line_of(view, index...);
+    line.prefetch(ahead);
+    return line.load(0);
   }
 
   [[gnu::always_inline]] static Floats widen(Floats raw) { return raw; }
 
   template <int Rank, class... Index>
   [[gnu::always_inline]] void store(const View<Rank>& view, Floats values, Index... index) const {
-    Line(view, end, index...).template as<What>().store(first, values);
+    line_of(view, index...).store(0, values);
   }
 
   [[nodiscard, gnu::always_inline]] Floats parameter(const View<1>& view) const {
     return view ? Line(view, end).load(first) : Floats{};
   }
-  [[nodiscard, gnu::always_inline]] Floats load_floats(float* row) const { return floats(row).load(first); }
-  [[gnu::always_inline]] void store_floats(float* row, Floats values) const { floats(row).store(first, values); }
+  [[nodiscard, gnu::always_inline]] Floats load_floats(float* row) const { return floats(row).load(0); }
+  [[gnu::always_inline]] void store_floats(float* row, Floats values) const { floats(row).store(0, values); }
 
   template <int Rank>
   [[nodiscard]] Floats gather(const View<Rank>& view, int64_t offset, int64_t stride) const {
@@ -50,11 +50,22 @@ struct Channels {
  private:
   static constexpr int ahead = 128;  // Channels from a fetch to the prefetch that goes with it.
 
+  // From `first` on.
+  template <int Rank, class... Index>
+  [[nodiscard, gnu::always_inline]] Line line_of(View<Rank> view, Index... index) const {
+    static_assert(sizeof...(index) == Rank - 1);
+    if constexpr (What != Known::nothing) {
+      view.dtype = What == Known::f32 ? DType::f32 : DType::bf16;
+      view.strides[Rank - 1] = 1;
+    }
+    return Line(view, end - first, index..., first).template as<What>();
+  }
+
   [[nodiscard, gnu::always_inline]] Line floats(float* row) const {
     View<1> view;
     view.data = row;
     view.strides[0] = 1;
-    return Line(view, end).as<What == Known::nothing ? What : Known::f32>();
+    return Line(view, end - first, first).as<What == Known::nothing ? What : Known::f32>();
   }
 };
 

@@ -22,12 +22,12 @@ void for_each_piece(const AnyProblem& p, int row, int group, Visit visit) {
   }
 }
 
-// It does not depend on the number of threads, so the sums do not either.
-int part_count(const Problem& p) { return std::min(64, ceil_div(p.rows, 8)); }
+// A part of the backward pass has sums of its own. Their number does not depend on the threads, so the totals do not.
+int part_count(const BackwardProblem& p) { return std::min(64, ceil_div(p.rows, p.rows < 32 ? 4 : 8)); }
+int part_count(const Problem& p) { return std::min(64, p.rows); }
 
-// Here and below, the problem is a copy, so that the compiler sees that no store changes it.
 template <class Channels>
-[[gnu::flatten]] void normalize(const Problem p, int row, int group) {
+void normalize(const Problem& p, int row, int group) {
   Floats squares{};
   for_each_piece<Channels>(p, row, group, [&](Channels /*at*/, const auto& piece) { squares += piece.squares(p); });
   const float scale = p.scale(cpu::total(squares));
@@ -35,7 +35,7 @@ template <class Channels>
 }
 
 template <class Channels>
-[[gnu::flatten]] void differentiate(const BackwardProblem p, int row, int group, float* dweight, float* dbias) {
+void differentiate(const BackwardProblem& p, int row, int group, float* dweight, float* dbias) {
   Floats squares{};
   Floats products{};
   for_each_piece<Channels>(p, row, group, [&](Channels at, const auto& piece) {
@@ -50,20 +50,35 @@ template <class Channels>
   });
 }
 
-template <class Visit>
-void for_each_group(const Problem& p, Visit visit) {
+// The compiler sees that no store changes the copy of the problem, and in the usual case it knows where the gate is.
+template <bool GatesInput, class AnyProblem, class Visit>
+[[gnu::noinline, gnu::flatten]] void visit_part(const AnyProblem& problem, int part, int parts, Visit visit) {
+  AnyProblem p = problem;
+  p.gates_input = GatesInput;
+  p.gates_output = !GatesInput && problem.gates_output;
+  const auto end = static_cast<int>((part + int64_t{1}) * p.rows / parts);
+  for (auto row = static_cast<int>(int64_t{part} * p.rows / parts); row < end; ++row) {
+    for (int group = 0; group < p.groups; ++group) visit(p, part, row, group);
+  }
+}
+
+/// Calls `start(part)`, and then `visit(problem, part, row, group)` for each of the part's groups.
+template <class AnyProblem, class Start, class Visit>
+void for_each_group(const AnyProblem& p, Start start, Visit visit) {
   const int parts = part_count(p);
-  cpu::for_each_task(parts, 0.5 * p.rows * p.groups * p.group_size, [&](int64_t part, int /*thread*/) {
-    for (int64_t row = part * p.rows / parts; row < (part + 1) * p.rows / parts; ++row) {
-      for (int group = 0; group < p.groups; ++group) visit(static_cast<int>(part), static_cast<int>(row), group);
-    }
+  cpu::for_each_task(parts, 0.5 * p.rows * p.groups * p.group_size, [&](int64_t task, int /*thread*/) {
+    const auto part = static_cast<int>(task);
+    start(part);
+    p.gates_input ? visit_part<true>(p, part, parts, visit) : visit_part<false>(p, part, parts, visit);
   });
 }
 
 void run_forward(const Problem& p, const Resources& /*resources*/) {
   cpu::expect_writes(p.out, {p.rows, p.groups * p.group_size});
   const auto run = [&]<class Channels>() {
-    for_each_group(p, [&](int /*part*/, int row, int group) { normalize<Channels>(p, row, group); });
+    for_each_group(
+        p, [](int /*part*/) {},
+        [](const Problem& own, int /*part*/, int row, int group) { normalize<Channels>(own, row, group); });
   };
   cpu::with_channels(run, p.group_size, p.x, p.z, p.out);
 }
@@ -75,10 +90,10 @@ size_t backward_workspace(const BackwardProblem& p, const DeviceInfo& /*device*/
 void run_backward(const BackwardProblem& p, const Resources& resources) {
   for (const View<2>& view : {p.dx, p.dz}) cpu::expect_writes(view, {p.rows, p.groups * p.group_size});
   const PartialSums sums = p.sums(part_count(p), resources.workspace);
-  std::fill_n(sums.data, sums.bytes() / sizeof(float), 0.0F);
+  const auto clear = [&](int part) { std::fill(sums.line(part, 0), sums.line(part + 1, 0), 0.0F); };
   const auto run = [&]<class Channels>() {
-    for_each_group(p, [&](int part, int row, int group) {
-      differentiate<Channels>(p, row, group, sums.line(part, 0), sums.line(part, 1));
+    for_each_group(p, clear, [sums](const BackwardProblem& own, int part, int row, int group) {
+      differentiate<Channels>(own, row, group, sums.line(part, 0), sums.line(part, 1));
     });
   };
   cpu::with_channels(run, p.group_size, p.x, p.z, p.out, p.dx, p.dz);
