@@ -133,8 +133,7 @@ void launch_decode(const Problem& problem, const Choice& choice, const Resources
                     .stream = resources.stream,
                     .overlap_previous = true});
     if (!decode.job.cuts) continue;
-    with_half_type(problem.out.dtype,
-                   [&]<class Out>() { launch_combine<Out>(decode.job.split, choice.plan, resources); });
+    launch_combine(decode.job.split, choice.plan, resources);
   }
 }
 

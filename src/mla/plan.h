@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <optional>
 
-#include "mla/combine.h"
 #include "mla/split.h"
 
 namespace tegula::mla {
@@ -39,8 +38,14 @@ inline Plan make_plan(const Problem& problem, const Team& team, int resident, st
   plan.team = team;
   plan.prefix_team = prefix_team.value_or(team);
   const int gang = plan.team.gang.divisor();
-  plan.gangs = choose_gangs(resident / gang, int64_t{std::max(problem.requests(), 1)} * problem.kv_heads);
+  const int64_t requests = int64_t{std::max(problem.requests(), 1)} * problem.kv_heads;
+  plan.gangs = choose_gangs(resident / gang, requests);
   plan.max_length = problem.most_keys();
+
+  // Where requests are known to be equal and gangs to begin with their slabs, no gang has more pieces than another.
+  const bool equal =
+      problem.sparse ? problem.lists[0].lengths == nullptr && problem.lists[1].lengths == nullptr : problem.batch == 1;
+  if (equal && plan.gangs % requests == 0) plan.team.slab_cost = 0;
 
   // A line must stay shorter than 2^31, whatever the lengths are.
   const int64_t token_slabs = int64_t{problem.kv_heads} * ceil_div(problem.group(), plan.team.slab_rows.divisor());
@@ -51,8 +56,9 @@ inline Plan make_plan(const Problem& problem, const Team& team, int resident, st
   }
   plan.launch_tokens = static_cast<int>(std::clamp<int64_t>(tokens, 1, problem.tokens()));
 
-  plan.shares_prefixes = prefix_team && problem.schedule != nullptr && gang == 1 && !problem.ragged() &&
-                         !problem.batch_invariant && resident >= 4 && tokens / 2 >= problem.tokens();
+  plan.shares_prefixes = prefix_team && problem.schedule != nullptr && problem.batch > 1 && gang == 1 &&
+                         !problem.ragged() && !problem.batch_invariant && resident >= 4 &&
+                         tokens / 2 >= problem.tokens();
   plan.blocks = plan.shares_prefixes ? resident / 2 * 2 : plan.gangs * gang;
   plan.gangs = std::min(plan.gangs, plan.blocks);
   plan.block_slots = std::max(team.block_rows, plan.shares_prefixes ? plan.prefix_team.block_rows : 0);
@@ -94,14 +100,7 @@ inline Split make_split(const Problem& problem, const Plan& plan, int first_toke
   return split;
 }
 
-/// Follows each launch of a decode kernel.
-template <class T>
-void launch_combine(const Split& split, const Plan& plan, const Resources& resources) {
-  const int64_t rows = split.partials.rows;
-  const int most_parts = std::min(plan.gangs, ceil_div(plan.max_length, tile_keys) + 1);
-  const int64_t extra = plan.shares_prefixes || split.problem.batch_invariant ? 4 * rows : 0;
-  const int64_t parts = std::min(most_parts * rows, int64_t{plan.blocks} * plan.team.block_rows + extra);
-  launch_combine<T>(split.problem, split.partials, parts, most_parts, resources);
-}
+/// Follows each launch of a decode kernel. With `beside`, that leaves room for two blocks on each multiprocessor.
+void launch_combine(const Split& split, const Plan& plan, const Resources& resources, bool beside = false);
 
 }  // namespace tegula::mla

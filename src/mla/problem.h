@@ -271,12 +271,15 @@ struct Problem {
     return softmax.normalizer(sink(head)) * value_scale();
   }
 
+  /// The softmax's base must be the row's largest score.
+  TEGULA_HOST_DEVICE void write_max_score(const Softmax& softmax, int request, int query, int head) const {
+    *max_scores.at<float>(request, query, head) = softmax.sum > 0 ? softmax.base * ln_2 : softmax.log_sum(-infinity);
+  }
+
   /// Writes a row's statistics, and returns its normalizer. `query` is on the query axis.
   TEGULA_HOST_DEVICE float finish_row(const Softmax& softmax, int request, int query, int head) const {
     if (lse) *lse.at<float>(request, query, head) = softmax.log_sum(empty_lse);
-    if (max_scores) {
-      *max_scores.at<float>(request, query, head) = softmax.sum > 0 ? softmax.base * ln_2 : softmax.log_sum(-infinity);
-    }
+    if (max_scores) write_max_score(softmax, request, query, head);
     return normalizer(softmax, head);
   }
 };

@@ -1,67 +1,25 @@
-// Decode on Hopper: one persistent block for each multiprocessor, then a small kernel that combines split rows.
-#include "mla/combine.h"
-#include "mla/sm90_loader.h"
-#include "mla/sm90_plan.h"
-#include "mla/sm90_scores.h"
-#include "mla/sm90_values.h"
+// Decode on Hopper: what it takes, and its kernels for a 16-bit cache.
+#include "mla/sm90/decode.h"
+#include "mla/sm90/plain_loader.h"
+#include "mla/sm90/plain_scores.h"
+#include "mla/sm90/plain_values.h"
 
 namespace tegula::mla::sm90 {
 namespace {
 
-template <class T, int Width>
-struct Decode {
-  static constexpr int threads = block_threads;
+template <class T, int Width, int MaxRows>
+struct Plain {
+  using Stages = plain::Stages<T, Width, MaxRows>;
+  using Sources = plain::Sources<T>;
+  using Loader = plain::Loader<Stages>;
+  template <int Rows>
+  using Scorer = plain::Scorer<plain::Loop<Stages, Rows>>;
+  template <int Rows>
+  using Summer = plain::Summer<plain::Loop<Stages, Rows>>;
 
-  Source<T> queries;
-  Source<T> cache;
-  Split split;
-
-  [[nodiscard]] TEGULA_HOST_DEVICE bool clustered() const { return split.own_team.paired || split.schedule; }
-
-  TEGULA_DEVICE void operator()() const {
-    allow_next_grid();
-    Control::init();
-    if (thread_index() == threads - warpgroup_size - 1) {
-      cache.latent.prefetch_descriptor();
-      cache.rope.prefetch_descriptor();
-      queries.latent.prefetch_descriptor();
-      queries.rope.prefetch_descriptor();
-    }
-    if (clustered()) {
-      arrive_cluster_relaxed();
-      wait_cluster();
-    } else {
-      sync_block();
-    }
-
-    const int group = uniform(thread_index() / warpgroup_size);
-    if (group == loader_group) {
-      shrink_registers<48>();
-      Loader<Stages<T, Width>>(split, queries, cache).run_share();
-    } else if (group == score_group) {
-      wait_for_previous_grid();
-      Control::inputs_ready().arrive_warp();
-      grow_registers<144>();
-      with_loop([&]<class Loop>(const Team&) { Scorer<Loop>(split).run(); });
-    } else {
-      grow_registers<160>();
-      with_loop([&]<class Loop>(const Team& team) { Summer<Loop>(split, group, team.paired).run(); });
-    }
-  }
-
-  /// The block's first piece shows which line it is on, and so which loop it runs.
-  template <class Body>
-  TEGULA_DEVICE void with_loop(Body body) const {
-    Control::opened().wait({});
-    const Team& team = split.team(uniform(load_record<Piece>(Control::piece({})).of_prefix) != 0);
-    if (team.block_rows == wide_rows) {
-      body.template operator()<Loop<T, Width, wide_rows>>(team);
-    } else if (team.block_rows == 32) {
-      body.template operator()<Loop<T, Width, 32>>(team);
-    } else {
-      body.template operator()<Loop<T, Width, 16>>(team);
-    }
-  }
+  static constexpr Budget heavy_budget{160, 144};
+  static constexpr Budget light_budget{96, 96, 64};
+  static constexpr int min_rows = 16;
 };
 
 /// The two parts of the queries or of the cache.
@@ -86,38 +44,44 @@ struct Parts {
   [[nodiscard]] bool has_rope() const { return rope.sizes[3] > 0; }
   [[nodiscard]] bool suit_tma() const { return latent.suits_tma() && (!has_rope() || rope.suits_tma()); }
 
-  [[nodiscard]] Source<T> source(int row_axis) const {
+  [[nodiscard]] plain::Source<T> source(int row_axis) const {
     return {
         {latent, row_axis}, {has_rope() ? rope : latent, row_axis}, has_rope() ? 0 : static_cast<int>(latent.sizes[3])};
   }
 };
 
 template <class T, int Width>
-void launch_decode(const Problem& problem, const Resources& resources) {
-  const Plan plan = make_plan(problem, resources.device.multiprocessors);
-
-  for (int first = 0; first < problem.tokens(); first += plan.launch_tokens) {
-    const Decode<T, Width> decode{.queries = Parts<T>::of_queries(problem).source(2),
-                                  .cache = Parts<T>::of_cache(problem).source(1),
-                                  .split = make_split(problem, plan, first, resources.workspace)};
-    launch(decode, {.blocks = plan.blocks,
-                    .shared_bytes = Stages<T, Width>::shared_bytes,
-                    .cluster = decode.clustered() ? 2 : 1,
-                    .stream = resources.stream,
-                    .overlap_previous = true});
-    launch_combine<T>(decode.split, plan, resources);
+void launch_plain(const Problem& problem, const Plan& plan, const Resources& resources) {
+  const plain::Source<T> queries = Parts<T>::of_queries(problem).source(2);
+  const plain::Sources<T> sources{queries, problem.sparse ? queries : Parts<T>::of_cache(problem).source(1)};
+  if (plan.block_slots == wide_rows) {
+    launch_decode<Plain<T, Width, wide_rows>>(problem, plan, sources, resources);
+  } else {
+    launch_decode<Plain<T, Width, light_rows>>(problem, plan, sources, resources);
   }
 }
 
+/// Whether every row of a view starts on a multiple of 16 bytes.
+bool is_aligned(const View<4>& view, int stride_bytes) {
+  const int64_t strides = (view.strides[0] | view.strides[1] | view.strides[2]) * stride_bytes;
+  return (reinterpret_cast<uintptr_t>(view.data) | strides) % 16 == 0;
+}
+
 bool supports(const Problem& problem, const DeviceInfo& device) {
-  if (problem.format != CacheFormat::plain || problem.sparse || problem.max_scores) return false;
-  const View<4>& out = problem.out;
-  const auto out_bits =
-      reinterpret_cast<uintptr_t>(out.data) | (out.strides[0] | out.strides[1] | out.strides[2]) * sizeof(bf16);
-  return device.capability == 90 && (problem.value_width == 512 || problem.value_width == 256) &&
-         problem.rope_width <= rope_columns && problem.rope_width % 8 == 0 && out_bits % 16 == 0 &&
-         problem.heads <= 1 << 11 && problem.tokens() * problem.heads < 1 << 28 &&
-         Parts<bf16>::of_queries(problem).suit_tma() && Parts<bf16>::of_cache(problem).suit_tma();
+  if (device.capability != 90 || problem.heads > 1 << 11 || problem.tokens() * problem.heads >= 1 << 28 ||
+      !is_aligned(problem.out, 2)) {
+    return false;
+  }
+  if (problem.format == CacheFormat::plain) {
+    return (problem.value_width == 512 || problem.value_width == 256) && problem.rope_width <= rope_columns &&
+           problem.rope_width % 8 == 0 && Parts<bf16>::of_queries(problem).suit_tma() &&
+           Parts<bf16>::of_cache(problem).suit_tma() && is_aligned(problem.extra, 2);
+  }
+  const int q_bytes = problem.fp8_queries() ? 1 : 2;
+  return problem.value_width == 512 && (problem.rope_width == 0 || problem.rope_width == rope_columns) &&
+         is_aligned(problem.q_latent, q_bytes) && is_aligned(problem.q_rope, q_bytes) &&
+         (has_scales(problem) ||
+          (is_aligned(problem.latent, 1) && is_aligned(problem.rope, 1) && is_aligned(problem.extra, 1)));
 }
 
 size_t workspace(const Problem& problem, const DeviceInfo& device) {
@@ -126,8 +90,10 @@ size_t workspace(const Problem& problem, const DeviceInfo& device) {
 }
 
 void run(const Problem& problem, const Resources& resources) {
+  const Plan plan = make_plan(problem, resources.device.multiprocessors);
+  if (problem.format != CacheFormat::plain) return launch_coded(problem, plan, resources);
   with_half_type(problem.out.dtype, [&]<class T>() {
-    (problem.value_width == 512 ? launch_decode<T, 512> : launch_decode<T, 256>)(problem, resources);
+    (problem.value_width == 512 ? launch_plain<T, 512> : launch_plain<T, 256>)(problem, plan, resources);
   });
 }
 

@@ -25,7 +25,7 @@ struct Team {
   bool paired;  ///< The two blocks of a cluster are in one gang, and load each tile together.
 
   static Team of(int block_rows, int gang) {
-    return {block_rows, block_rows > 16 ? 2 : 1, Divider(gang), Divider(gang * block_rows), gang % 2 == 0};
+    return {block_rows, block_rows > 16 ? 4 : 2, Divider(gang), Divider(gang * block_rows), gang % 2 == 0};
   }
 };
 

@@ -27,7 +27,7 @@ from tegula.reference.mla_cache import quantize
 @pytest.mark.parametrize("format", QUANTIZED)
 def test_formats(backend, format, heads, queries):
     call = make_call(backend.device, [200, 0, 1, 65], heads=heads, queries=queries, format=format, causal=True)
-    check_all(backend, call, tuned=False)
+    check_all(backend, call, tuned=True)
 
 
 @pytest.mark.parametrize("format", QUANTIZED)
@@ -39,7 +39,7 @@ def test_float16_queries_and_odd_pages(backend, format):
 @pytest.mark.parametrize(("heads", "queries"), [(16, 1), (10, 3), (64, 1), (128, 2)])
 def test_fp8_queries(backend, heads, queries):
     options = {"heads": heads, "queries": queries, "causal": True, "sinks": True}
-    check_all(backend, make_call(backend.device, [200, 0, 65], format="e4m3", fp8_q=True, **options), tuned=False)
+    check_all(backend, make_call(backend.device, [200, 0, 65], format="e4m3", fp8_q=True, **options), tuned=True)
 
 
 @pytest.mark.parametrize("fp8_q", [False, True])

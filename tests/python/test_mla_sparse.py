@@ -26,12 +26,12 @@ def test_the_reference_agrees_with_the_dense_one():
 @pytest.mark.parametrize("format", FORMATS)
 def test_formats(backend, format, heads):
     call = make_sparse_call(backend.device, (2, 2), 100, extra_topk=70, heads=heads, format=format, sinks=True)
-    check_all(backend, call, tuned=False)
+    check_all(backend, call, tuned=True)
 
 
 @pytest.mark.parametrize(("heads", "topk"), [(1, 1), (20, 64), (40, 515), (128, 130), (200, 33)])
 def test_any_heads_and_topk(backend, heads, topk):
-    check_all(backend, make_sparse_call(backend.device, (2, 1), topk, heads=heads, format="deepseek_v32"), tuned=False)
+    check_all(backend, make_sparse_call(backend.device, (2, 1), topk, heads=heads, format="deepseek_v32"), tuned=True)
 
 
 @pytest.mark.parametrize("heads", [4, 64])
@@ -39,7 +39,7 @@ def test_any_heads_and_topk(backend, heads, topk):
 def test_lengths_cut_the_lists(backend, rows, heads):
     call = make_sparse_call(backend.device, rows, 150, extra_topk=90, heads=heads, format="deepseek_v4", cut=True)
     call["extra_topk_length"][0] = -3
-    check_all(backend, call, tuned=False)
+    check_all(backend, call, tuned=True)
 
 
 @pytest.mark.parametrize("ignored", [0.98, 1])

@@ -1,12 +1,9 @@
-// How one warp of the Hopper kernel's loader finds and copies 16 rows of queries or keys.
+// How a loader warp finds 16 rows of 16-bit queries or keys.
 #pragma once
 
-#include "mla/sm90_layout.h"
+#include "mla/sm90/plain_layout.h"
 
-namespace tegula::mla::sm90 {
-
-/// The offset of a row that reads as zeros.
-constexpr int64_t absent = -1;
+namespace tegula::mla::sm90::plain {
 
 /// Rows of queries or keys, as TMA sees them.
 template <class T>
@@ -16,6 +13,19 @@ struct Source {
   View latent;
   View rope;
   int rope_column;  ///< Without a RoPE part, `rope` is `latent` and this is past its end, where TMA reads zeros.
+};
+
+template <class T>
+struct Sources {
+  Source<T> queries;
+  Source<T> cache;
+
+  TEGULA_DEVICE void prefetch_descriptors() const {
+    cache.latent.prefetch_descriptor();
+    cache.rope.prefetch_descriptor();
+    queries.latent.prefetch_descriptor();
+    queries.rope.prefetch_descriptor();
+  }
 };
 
 /// The first of a warp's 16 rows, on the three leading axes. A corner outside the tensor stands for rows of zeros.
@@ -28,6 +38,7 @@ struct Corner {
 
 TEGULA_DEVICE Corner key_corner(const Problem& problem, const Piece& piece, int key) {
   const Request& request = piece.request;
+  if (problem.sparse) return {0, 0, 0, false};
   if (key >= request.length) return {problem.pages.count, 0, 0, !request.broken};
   const int page = problem.page_of(request, key);
   const int token = problem.pages.by_size.divide(key).remainder;
@@ -35,11 +46,10 @@ TEGULA_DEVICE Corner key_corner(const Problem& problem, const Piece& piece, int 
           page != no_page && key + warp_keys <= request.length && token + warp_keys <= problem.pages.size};
 }
 
-/// Small pages use up a line of the table in every tile, so it is fetched ahead.
+/// Lists and small pages use up a line of entries in every tile, so it is fetched ahead.
 TEGULA_DEVICE void prefetch_entry(const Problem& problem, const Request& request, int key) {
-  const Pages& pages = problem.pages;
-  if (pages.table == nullptr || key >= request.length) return;
-  prefetch_global(pages.table + request.index * pages.stride + request.first_entry + pages.by_size.quotient(key));
+  const int* entry = key < request.length ? problem.entry_of(request, key) : nullptr;
+  if (entry != nullptr) prefetch_global(entry);
 }
 
 /// The box may run past the piece's rows, into heads whose results are dropped.
@@ -61,38 +71,30 @@ TEGULA_DEVICE void prefetch(const Source<T>& source, const Corner& at, Reuse reu
   tma_prefetch(source.rope, {at.i, at.j, at.k, source.rope_column}, reuse);
 }
 
+/// Starts loading a box of rows, into this block or into both of a pair.
+template <class Tile, class View>
+TEGULA_DEVICE void fetch_box(Tile rows, const View& view, const Corner& at, int column, Barrier landed, bool paired,
+                             Reuse reuse) {
+  if (paired) {
+    tma_multicast(rows, view, {at.i, at.j, at.k, column}, landed, 0b11, reuse);
+  } else {
+    tma_load(rows, view, {at.i, at.j, at.k, column}, landed, reuse);
+  }
+}
+
 /// A warp's rows of a tile.
 template <class Tile>
 TEGULA_DEVICE auto rows_from(Tile tile, int top) {
   return tile.template part<warp_keys, Tile::columns>(top, 0);
 }
 
-/// Starts copying a warp's rows, of which lane l gives the offset of row l. Rows that are `absent`, and columns from
-/// `width` on, get zeros. Eight lanes take a row, 128 bytes at a time.
-template <class Tile, class T>
-TEGULA_DEVICE void gather(Tile target, const T* data, int64_t offset, int width) {
-  constexpr int row_lanes = Tile::swizzle_bytes / 16;
-  const int column = lane_index() % row_lanes * (Tile::panel_columns / row_lanes);
-  TEGULA_UNROLL
-  for (int first = 0; first < warp_keys; first += warp_size / row_lanes) {
-    const int row = first + lane_index() / row_lanes;
-    const int64_t start = shuffle(offset, row);
-    const bool inside = start != absent && column < width;
-    const T* source = inside ? data + start + column : data;
-    TEGULA_UNROLL
-    for (int panel = 0; panel < Tile::columns / Tile::panel_columns; ++panel) {
-      copy_async<16>(target.at(row, column) + panel * Tile::panel_stride, source + panel * Tile::panel_columns,
-                     inside ? 16 : 0);
-    }
-  }
-}
-
 template <class Tile>
 TEGULA_DEVICE void fill_with_nan(Tile target) {
+  const int lane = afresh(lane_index());
   TEGULA_NO_UNROLL
   for (int word = 0; word < Tile::columns / 2; word += warp_size / warp_keys) {
-    store_shared(target.at(lane_index() % warp_keys, 2 * (word + lane_index() / warp_keys)), ~uint32_t{0});
+    store_shared(target.at(lane % warp_keys, 2 * (word + lane / warp_keys)), ~uint32_t{0});
   }
 }
 
-}  // namespace tegula::mla::sm90
+}  // namespace tegula::mla::sm90::plain

@@ -1,0 +1,108 @@
+// The score group for a 16-bit cache: products of queries and keys.
+#pragma once
+
+#include "mla/sm90/plain_layout.h"
+#include "mla/sm90/weigher.h"
+
+namespace tegula::mla::sm90::plain {
+
+template <class Loop>
+class Scorer {
+  using T = typename Loop::T;
+  using Scores = typename Loop::Scores;
+
+ public:
+  TEGULA_DEVICE explicit Scorer(const Split& split) : split_(split), problem_(split.problem) {
+    const bool odd_pages = problem_.pages.entries > 1 && problem_.pages.size % warp_keys != 0;
+    gathers_ = uniform(odd_pages || problem_.sparse ? 1 : 0) != 0;
+  }
+
+  TEGULA_DEVICE void run() {
+    Loop::for_each_piece(piece_, [&](int tiles) { run_piece(tiles); });
+  }
+
+ private:
+  TEGULA_DEVICE void run_piece(int tiles) {
+    Weigher<Loop> weigher(split_, piece_);
+    if constexpr (Loop::wide) Loop::landed(left).wait(at_.left);
+    auto latent_queries = hold(Loop::latent(own_rows(Loop::left_queries(at_, Loop::wide))));
+    auto rope_queries = hold(Loop::rope(own_rows(Loop::left_queries(at_, Loop::wide))));
+    if constexpr (Loop::wide) {
+      Loop::weighed(left)[at_.left].arrive_warp();
+      at_.next_left(Loop::wide);
+    }
+
+    bool left_landed = false;
+    TEGULA_NO_UNROLL
+    for (int tile = 0; tile < tiles; ++tile) {
+      weigher.write_masks(tile);
+      if (!left_landed) Loop::landed(left).wait(at_.left);
+      if (tile == 0 || weigher.is_masked(tile) || gathers_) fence_shared_for_async();  // Rows may not be from TMA.
+      Scores scores;
+      start_scores(scores, latent_queries, rope_queries);
+
+      // A wide loop gives the left value group the step before only now, so that its product runs during the softmax.
+      if (Loop::wide && tile > 0) Loop::weighed(left)[before(at_.left, left_stages(Loop::wide))].arrive_warp();
+      const auto step = at_;
+      at_.next_left(Loop::wide);
+      at_.next_right();
+      wait_products(scores);
+      if constexpr (Loop::wide) {
+        sync_group(score_group);                             // The weights will overwrite the RoPE part.
+        left_landed = Loop::landed(left).is_over(at_.left);  // The answer arrives during the softmax.
+      }
+
+      for_each(scores, [&](Row, Column, float& score) { score *= problem_.log2_scale; });
+      Operand<T, Scores::rows, Scores::columns, warpgroup_warps> weights;
+      weigher.weigh(weights, scores, tile, step.left);
+      store(Loop::weights(step.left), weights);
+      Loop::weighed(right)[step.right].arrive_warp();
+      if (!Loop::wide || tile + 1 == tiles) Loop::weighed(left)[step.left].arrive_warp();
+    }
+    weigher.end(1);
+  }
+
+  template <class Latent, class Rope>
+  TEGULA_DEVICE void start_scores(Scores& scores, Latent& latent_queries, Rope& rope_queries) const {
+    multiply(scores, latent_queries, Loop::latent(Loop::left_stage(at_.left)), false);
+    const bool right_landed = Loop::landed(right).is_over(at_.right);
+    multiply(scores, rope_queries, Loop::rope(Loop::left_stage(at_.left)), true);
+    if (!right_landed) Loop::landed(right).wait(at_.right);
+    multiply(scores, own_rows(Loop::right_queries()), Loop::right_stage(at_.right), true);
+    commit_products();
+  }
+
+  template <class Tile>
+  [[nodiscard]] TEGULA_DEVICE auto own_rows(Tile queries) const {
+    return queries.template part<Loop::rows, Tile::columns>(Loop::first_query_row(piece_, Loop::wide), 0);
+  }
+
+  /// Part of the queries' left side: in registers, or where it lies.
+  template <class Tile>
+  TEGULA_DEVICE static auto hold(Tile queries) {
+    if constexpr (Loop::wide) {
+      Operand<T, wide_rows, Tile::columns, warpgroup_warps> held;
+      load(held, queries);
+      return held;
+    } else {
+      return queries;
+    }
+  }
+
+  template <class Queries, class Keys>
+  TEGULA_DEVICE static void multiply(Scores& scores, Queries&& queries, Keys keys, bool add) {
+    if constexpr (Loop::wide) {
+      start_product(scores, queries, transposed(keys), add);
+    } else {
+      start_product(scores, keys, transposed(queries), add);
+    }
+  }
+
+  const Split& split_;
+  const Problem& problem_;
+  bool gathers_;
+  Cursor piece_;
+  typename Loop::Position at_;
+};
+
+}  // namespace tegula::mla::sm90::plain
