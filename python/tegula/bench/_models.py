@@ -88,7 +88,11 @@ def rows(device: torch.device) -> Iterator[Row]:
 def _build(name: str, device: torch.device) -> Any:
     config = transformers.AutoConfig.for_model(**CONFIGS[name], num_hidden_layers=_LAYERS, vocab_size=1024)
     with device:
-        return transformers.AutoModel.from_config(config, dtype=torch.bfloat16)
+        model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16)
+    for path, weight in model.named_parameters():
+        if path.endswith((".A_log", ".D", ".dt_bias")):  # Mamba-2 keeps these in float32.
+            weight.data = weight.data.float()
+    return model
 
 
 class _NoProjection(torch.nn.Identity):
@@ -171,7 +175,7 @@ def _prepare(job: _Job, kernels: Callable[[Any], AbstractContextManager[Any]], m
 
 def _mixer(job: _Job, mixer: Any) -> Callable[[], object]:
     def normal(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, dtype=mixer.D.dtype, device=mixer.D.device)
+        return torch.randn(shape, dtype=torch.bfloat16, device=mixer.D.device)
 
     width = _projected_width(mixer)
     if job.phase == "decode":
