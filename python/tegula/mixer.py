@@ -124,12 +124,12 @@ def mamba2_mixer_step(
 
 def _backward(call: Any, *douts: Tensor | None) -> dict[str, Tensor | None]:
     scanned = None if call.norm_weight is None else call.scanned
-    gradients = _mamba2_mixer_backward(
+    arguments: tuple[Any, ...] = (
         *douts, scanned, *(getattr(call, name) for name in _DIFFERENTIABLE), call.initial_slots, call.cu_seqlens,
         call.seq_idx, call.groups, call.silu, call.dt_limit, call.eps, call.norm_group_size, call.norm_before_gate,
         call.pad_slot, call.kernel,
     )  # fmt: skip
-    return dict(zip(_DIFFERENTIABLE, gradients, strict=True))
+    return dict(zip(_DIFFERENTIABLE, _mamba2_mixer_backward(*arguments), strict=True))
 
 
 @operator(
