@@ -18,6 +18,8 @@ constexpr int part_columns = 128;
 // Zeros fill those that a state lacks.
 int tile_columns(const Problem& problem) { return problem.state <= 64 ? 64 : part_columns; }
 
+int padded_state(const Problem& problem) { return round_up(problem.state, tile_columns(problem)); }
+
 int64_t slabs_of(const Problem& problem) {
   return int64_t{problem.batch} * problem.heads * ceil_div(problem.head_dim, slab_channels);
 }
@@ -40,18 +42,18 @@ int round_frames(const Problem& problem, const Frames& frames, int multiprocesso
 // Cutting items fills the GPU evenly, but sends their dB and dC through memory. Times are in nanoseconds, fitted on an
 // H100.
 Deal fastest_deal(const Problem& problem, const Frames& frames, Round round, int multiprocessors) {
-  const double task = (tile_columns(problem) == 64 ? 2700.0 : 3600.0) * frames.head_slabs;
+  const double task = (tile_columns(problem) == 64 ? 3600.0 : 4300.0) * frames.head_slabs;
   constexpr double item_start = 4000;
   constexpr double second_launch = 3000;
   const double part = tile_columns(problem) * 0.6;
-  constexpr double part_in_turn = 200;  // An item's parts are added one after another.
+  constexpr double part_in_turn = 80;  // An item's parts are added one after another.
 
   const int item_tasks = problem.heads / problem.groups;
   const int items = problem.batch * round.frames * problem.groups;
   const int tasks = items * item_tasks;
-  if (frames.most_runs > 1) return Deal::evenly(problem, round, std::min(tasks, multiprocessors), 1);
+  if (frames.most_runs > 1) return Deal::of(problem, round, std::min(tasks, multiprocessors), true);
 
-  Deal best = Deal::evenly(problem, round, std::min(items, multiprocessors), item_tasks);
+  Deal best = Deal::of(problem, round, std::min(items, multiprocessors), false);
   double best_time = ceil_div(items, multiprocessors) * (item_start + item_tasks * task);
   const int fewest = ceil_div(tasks, multiprocessors);
   for (int own = fewest; own < fewest + 8; ++own) {
@@ -61,10 +63,33 @@ Deal fastest_deal(const Problem& problem, const Frames& frames, Round round, int
     const double time = own * task + (ceil_div(own, item_tasks) + (aligned ? 0 : 1)) * item_start + second_launch +
                         parts * part + ceil_div(item_tasks, own) * part_in_turn;
     if (time >= best_time) continue;
-    best = Deal::evenly(problem, round, blocks, 1);
+    best = Deal::of(problem, round, blocks, true);
     best_time = time;
   }
   return best;
+}
+
+// What one block of `Boundaries` takes.
+struct ScanShape {
+  int columns;
+  int width;
+  double frame_time;  // In nanoseconds, with the GPU to itself.
+};
+
+// A scan is a chain of frames. Wide blocks read less from L2, and narrow ones fill a GPU that has few scans.
+ScanShape fastest_scans(const Problem& problem, const Frames& frames, Round round, int multiprocessors) {
+  constexpr ScanShape shapes[] = {{128, 2, 1300}, {128, 1, 830}, {64, 2, 930}, {64, 1, 570}};
+  const int longest = round.first + round.frames == frames.per_row ? frames.per_row : round.frames;
+  const int both = round.first + round.frames == frames.per_row ? frames.per_row + round.frames : round.frames;
+  const auto time = [&](const ScanShape& shape) {
+    if (shape.columns > tile_columns(problem)) return std::numeric_limits<double>::infinity();
+    const int64_t units = int64_t{problem.batch} * problem.groups *
+                          ceil_div(problem.heads / problem.groups * frames.head_slabs, shape.width);
+    const int64_t work = units * padded_state(problem) / shape.columns * both;
+    const int64_t chain = std::max<int64_t>(longest, round_up(ceil_div(work, multiprocessors), round.frames));
+    return static_cast<double>(chain) * shape.frame_time;
+  };
+  return *std::ranges::min_element(shapes, {}, time);
 }
 
 // A call, with everything that it keeps in the workspace. Made without one, it only counts the bytes.
@@ -98,9 +123,7 @@ class Call {
     launch(weighing, {.blocks = int64_t{frame_count()} * weighing.frame_blocks(),
                       .stream = resources.stream,
                       .overlap_previous = true});
-    for (int column = 0; column < problem_.state; column += part_columns) {
-      run_part(state_part(column), column > 0, resources.stream);
-    }
+    for_each_round([&](Round round) { run_round(round, resources.stream); });
     launch_stream(AddFrames{problem_, frame_count(), head_sums_}, resources.stream);
     if (problem_.D_by_channel) {
       launch_stream(ChannelSkips{problem_, frames_.per_row, skips_.data}, resources.stream);
@@ -175,17 +198,17 @@ class Call {
     frames_.run_counts = take<int>(count);
     frames_.runs = take<ListedRun>(count * frames_.most_runs);
     frames_.carried =
-        take<float>(frames_.per_round < frames_.per_row ? slabs_of(p) * slab_channels * tile_columns(p) : 0);
+        take<float>(frames_.per_round < frames_.per_row ? slabs_of(p) * slab_channels * padded_state(p) : 0);
     frames_.weights = take<std::byte>(count * p.heads * FrameWeights::bytes);
     frames_.slopes = take<LaneTokens>(count * p.heads * warp_size);
-    entries_ = take<bf16>(static_cast<size_t>(entry_count_) * p.heads * tile_columns(p) * p.head_dim);
+    entries_ = take<bf16>(static_cast<size_t>(entry_count_) * p.heads * padded_state(p) * p.head_dim);
   }
 
   void lay_out_sums() {
     const BackwardProblem& p = problem_;
     int slots = 0;
     for_each_round([&](Round round) { slots = std::max(slots, deal_of(round).slots()); });
-    parts_ = take<float>(size_t{2} * slots * frame_tokens * tile_columns(p));
+    parts_ = take<Part::Quad>(static_cast<size_t>(slots) * Part::size(tile_columns(p)));
     if (frames_.most_runs > 1) cuts_ = take<int>(device_.multiprocessors + 1);
 
     head_sums_ = take<HeadSums>(static_cast<size_t>(frame_count()) * p.heads);
@@ -212,10 +235,7 @@ class Call {
   [[nodiscard]] BackwardProblem state_part(int column) const {
     BackwardProblem part = problem_;
     part.state = std::min(problem_.state - column, part_columns);
-    for (View<4>* view :
-         {&part.B, &part.C, &part.dB, &part.dC, &part.initial.states, &part.final.states, &part.dinitial}) {
-      if (*view) view->data = static_cast<std::byte*>(view->data) + column * size_of(view->dtype);
-    }
+    for (View<4>* view : {&part.B, &part.C, &part.dB, &part.dC}) view->data = view->at<bf16>(0, 0, 0, column);
     return part;
   }
 
@@ -231,66 +251,66 @@ class Call {
   }
 
   template <int State>
-  [[nodiscard]] StateView<State> entries(const Problem& p) const {
-    const int64_t head_stride = int64_t{tile_columns(p)} * p.head_dim;
-    return {{entries_,
-             {entry_count_, tile_columns(p), p.heads, p.head_dim},
+  [[nodiscard]] StateView<State> entries(int column) const {
+    const Problem& p = problem_;
+    const int64_t head_stride = int64_t{padded_state(p)} * p.head_dim;
+    return {{entries_ + int64_t{column} * p.head_dim,
+             {entry_count_, padded_state(p) - column, p.heads, p.head_dim},
              {p.heads * head_stride, p.head_dim, head_stride, 1}},
             token_axis};
   }
 
   template <int State>
-  void find_boundaries(const BackwardProblem& p, Round round, int width, void* stream) const {
+  void find_boundaries(Round round, int width, void* stream) const {
+    const BackwardProblem& p = problem_;
     Boundaries<State> boundaries{.slab_inputs = {per_head<FrameTile>(p, p.x), per_head<FrameTile>(p, p.out)},
                                  .group_inputs = {per_group(p, p.B), per_group(p, p.C)},
-                                 .entries = entries<State>(p),
+                                 .entries = entries<State>(0),
                                  .dx = per_head<StateTile<State>>(p, p.dx),
                                  .problem = p,
                                  .frames = frames_,
                                  .round = round,
                                  .width = width,
-                                 .column_parts = tile_columns(p) / State};
+                                 .column_parts = padded_state(p) / State};
     const int shared_bytes = boundaries.lay_out(device_.shared_bytes);
     launch(boundaries,
            {.blocks = boundaries.blocks(), .shared_bytes = shared_bytes, .stream = stream, .overlap_previous = true});
   }
 
   template <int State>
-  void find_gradients(const BackwardProblem& p, const Deal& deal, bool adds, void* stream) const {
+  void find_gradients(const Deal& deal, int column, void* stream) const {
+    const BackwardProblem p = state_part(column);
     const Gradients<State> gradients{
         {.x = per_head<FrameTile>(p, p.x),
          .dy = per_head<FrameTile>(p, p.out),
          .outputs = {per_head<HalfTile>(p, p.dx), per_group<HalfTile>(p, p.dB), per_group<HalfTile>(p, p.dC)},
          .B = per_group(p, p.B),
          .C = per_group(p, p.C),
-         .entries = entries<State>(p),
+         .entries = entries<State>(column),
          .states_in_dx = per_head<StateTile<State>>(p, p.dx),
          .problem = p,
          .frames = frames_,
          .deal = deal,
          .head_sums = head_sums_,
-         .adds = adds}};
+         .adds = column > 0}};
     launch(gradients, {.blocks = deal.blocks,
                        .shared_bytes = Block<State>::shared_bytes,
                        .stream = stream,
                        .overlap_previous = true});
+    if (deal.slots() > 0) launch_stream(AddParts{p, deal, State}, stream);
   }
 
-  void run_part(const BackwardProblem& p, bool adds, void* stream) const {
-    const bool is_narrow = tile_columns(p) == 64;
-    const bool by_columns = 4 * slabs_of(p) <= device_.multiprocessors;
-    for_each_round([&](Round round) {
-      const Deal deal = deal_of(round);
-      if (deal.cuts != nullptr) launch_stream(FindCuts{frames_, deal, p.heads}, stream);
+  void run_round(Round round, void* stream) const {
+    const Deal deal = deal_of(round);
+    if (deal.cuts != nullptr) launch_stream(FindCuts{frames_, deal, problem_.heads}, stream);
 
-      // Scans share B and C if there are many, and are cut by columns if there are few.
-      const int directions = round.first + round.frames == frames_.per_row ? 2 : 1;
-      const int width = directions * slabs_of(p) > device_.multiprocessors ? max_width : 1;
-      is_narrow || by_columns ? find_boundaries<64>(p, round, width, stream)
-                              : find_boundaries<128>(p, round, width, stream);
-      is_narrow ? find_gradients<64>(p, deal, adds, stream) : find_gradients<128>(p, deal, adds, stream);
-      if (deal.cuts_items()) launch_stream(AddParts{p, deal, tile_columns(p)}, stream);
-    });
+    const ScanShape scans = fastest_scans(problem_, frames_, round, device_.multiprocessors);
+    scans.columns == 64 ? find_boundaries<64>(round, scans.width, stream)
+                        : find_boundaries<128>(round, scans.width, stream);
+    for (int column = 0; column < problem_.state; column += part_columns) {
+      tile_columns(problem_) == 64 ? find_gradients<64>(deal, column, stream)
+                                   : find_gradients<128>(deal, column, stream);
+    }
   }
 
   const BackwardProblem& given_;
@@ -304,7 +324,7 @@ class Call {
   Frames frames_{};
   bf16* entries_ = nullptr;  // [entry][head][state][channel]
   int entry_count_ = 0;
-  float* parts_ = nullptr;
+  Part::Quad* parts_ = nullptr;
   int* cuts_ = nullptr;
   HeadSums* head_sums_ = nullptr;
   PartialSums skips_{};

@@ -1,5 +1,6 @@
 // How the main kernel's work is dealt to its blocks. A task is one head of one frame, and an item the tasks of a group.
-// Each block takes a range of tasks. One that has only a part of an item leaves its dB and dC in the workspace.
+// Blocks take whole items in turn, or a range of tasks each. One that has only a part of an item leaves its dB and dC
+// in the workspace.
 #pragma once
 
 #include "ssd/sm90_backward/streams.h"
@@ -9,43 +10,69 @@ namespace tegula::ssd::sm90::backward {
 /// In place of a slot, for a block that has a whole item.
 constexpr int no_part = -1;
 
+/// dB and dC of a part lie as [dB, dC][strip of 16 columns][token], and a strip's columns as `TokenValues`.
+struct Part {
+  using Quad = TokenValues::Four;
+  static constexpr int strip_quads = frame_tokens * mask_square / 4;
+
+  Quad* quads;
+
+  TEGULA_HOST_DEVICE static int size(int columns) { return 2 * columns / mask_square * strip_quads; }
+
+  /// `column` is the first of a quad.
+  [[nodiscard]] TEGULA_DEVICE Quad* at(int strip, int token, int column) const {
+    return quads + strip * strip_quads + token * 4 + column / 2;
+  }
+};
+
 /// Tasks are numbered as [row][frame of the round][head].
 struct Deal {
   Round round;
   int tasks;
   int item_tasks;
+  int items;
   int blocks;
+  bool cuts_items;
 
-  // Where all tasks weigh the same, each block takes `least` of them, and the first `fuller` take `grain` more.
-  int grain;
+  // Where all tasks weigh the same, each block takes `least` of them, and the first `fuller` take one more.
   int least;
   int fuller;
 
-  int* cuts;     ///< Otherwise: each block's first task, and the end.
-  float* parts;  ///< [slot][token][dB, dC][the state's columns, and padding]
+  int* cuts;  ///< Otherwise: each block's first task, and the end.
+  Part::Quad* parts;
 
-  static Deal evenly(const Problem& problem, Round round, int blocks, int grain) {
+  static Deal of(const Problem& problem, Round round, int blocks, bool cuts_items) {
     const int tasks = problem.batch * round.frames * problem.heads;
-    const int grains = tasks / grain;
-    return {round, tasks, problem.heads / problem.groups, blocks, grain, grains / blocks * grain, grains % blocks};
+    const int item_tasks = problem.heads / problem.groups;
+    const int least = cuts_items ? tasks / blocks : item_tasks;
+    return {round, tasks, item_tasks, tasks / item_tasks, blocks, cuts_items, least, cuts_items ? tasks % blocks : 0};
   }
 
-  [[nodiscard]] TEGULA_HOST_DEVICE int items() const { return tasks / item_tasks; }
-  [[nodiscard]] bool cuts_items() const { return grain < item_tasks; }
-  [[nodiscard]] int slots() const { return cuts_items() ? blocks + std::min(items(), blocks) : 0; }
+  [[nodiscard]] int slots() const { return cuts_items && item_tasks > 1 ? blocks + std::min(items, blocks) : 0; }
 
   [[nodiscard]] TEGULA_DEVICE int first_task(int block) const {
-    return cuts != nullptr ? load_global(cuts + block) : block * least + smaller(block, fuller) * grain;
+    return cuts != nullptr ? load_global(cuts + block) : block * least + smaller(block, fuller);
+  }
+  [[nodiscard]] TEGULA_DEVICE int end_task(int block) const { return cuts_items ? first_task(block + 1) : tasks; }
+
+  /// The tasks that a block passes over after each item.
+  [[nodiscard]] TEGULA_DEVICE int gap() const { return cuts_items ? 0 : (blocks - 1) * item_tasks; }
+
+  [[nodiscard]] TEGULA_DEVICE int block_of(int task) const {
+    if (cuts == nullptr) return task < fuller * (least + 1) ? task / (least + 1) : (task - fuller) / least;
+    int block = 0;
+    for (int end = blocks; block + 1 < end;) {
+      const int middle = (block + end) / 2;
+      (first_task(middle) <= task ? block : end) = middle;
+    }
+    return block;
   }
 
-  /// The part with which an item starts. A later part is its block's first, and has the block's number.
+  /// Of the part with which an item starts. A later part is its block's first, and has the block's number.
   [[nodiscard]] TEGULA_DEVICE int first_slot(int block, int item) const {
-    return blocks + (tasks < int64_t{blocks} * item_tasks ? item : block);
+    return blocks + (items < blocks ? item : block);
   }
-
-  [[nodiscard]] TEGULA_DEVICE float* part(int slot, int token, int columns) const {
-    return parts + (int64_t{slot} * frame_tokens + token) * 2 * columns;
-  }
+  [[nodiscard]] TEGULA_DEVICE Part part(int slot, int columns) const { return {parts + slot * Part::size(columns)}; }
 
   /// The row, first token and group of an item.
   [[nodiscard]] TEGULA_DEVICE Place corner(unsigned item, unsigned groups) const {
@@ -89,51 +116,54 @@ struct FindCuts {
   }
 };
 
-/// Adds up the parts of dB and dC, in the order of their heads. An item is taken at the first cut inside it.
+/// Adds up the parts of dB and dC, in the order of their heads. Threads go by items or by cuts, whichever are fewer.
 struct AddParts {
   BackwardProblem problem;
   Deal deal;
   int columns;
 
   [[nodiscard]] TEGULA_HOST_DEVICE int64_t places() const {
-    return int64_t{deal.blocks - 1} * frame_tokens * 2 * (columns / 8);
+    return int64_t{smaller(deal.items, deal.blocks)} * Part::size(columns);
   }
 
   TEGULA_DEVICE void take(int64_t index) const {
-    const Place own = place_of(index, frame_tokens, 2, columns);
-    const int first_block = own.row;
-    const int item = deal.first_task(first_block + 1) / deal.item_tasks;
-    const int start = item * deal.item_tasks;
-    if (deal.first_task(first_block + 1) == start || deal.first_task(first_block) > start) return;
+    const int number = static_cast<int>(index) / Part::size(columns);
+    const int quad = static_cast<int>(index) % Part::size(columns);
+    const bool by_items = deal.items < deal.blocks;
+    const int item = by_items ? number : deal.first_task(number + 1) / deal.item_tasks;
+    if (item == deal.items) return;
+    const int first = deal.block_of(item * deal.item_tasks);
+    const int last = deal.block_of((item + 1) * deal.item_tasks - 1);
+    if (first == last || (!by_items && first != number)) return;
+
+    const int column = quad / Part::strip_quads * mask_square + quad % 4 * 2;
     Place place = deal.corner(item, problem.groups);
-    place.token += own.token;
-    place.channel = own.channel;
+    place.token += quad % Part::strip_quads / 4;
+    place.channel = column % columns;
     if (place.token >= problem.length || place.channel >= problem.state) return;
 
-    float totals[8] = {};
-    const auto add = [&](int slot) {
-      const float* first = deal.part(slot, own.token, columns) + own.head * columns + own.channel;
-      const auto* quads = reinterpret_cast<const Vector<float, 4>*>(first);
-      const Vector<float, 4> low = load_global(quads);
-      const Vector<float, 4> high = load_global(quads + 1);
-      TEGULA_UNROLL
-      for (int i = 0; i < 8; ++i) totals[i] += i < 4 ? low[i % 4] : high[i % 4];
-    };
-    add(deal.first_slot(first_block, item));
-    int end = first_block + 2;
-    while (deal.first_task(end) < start + deal.item_tasks) ++end;
-    if (deal.cuts == nullptr) {
-      for (int block = first_block + 1; block < end; ++block) add(block);
-    } else {
-      for (int block = first_block + 1; block < end; ++block) {
-        if (deal.first_task(block) < deal.first_task(block + 1)) add(block);
-      }
-    }
+    const Part::Quad totals = add_up(item, first, last, quad);
+    auto* pairs = column < columns ? place.in<uint32_t>(problem.dB) : place.in<uint32_t>(problem.dC);
+    store_global(pairs, pack<bf16>(totals[0], totals[1]));
+    if (place.channel + 8 < problem.state) store_global(pairs + 4, pack<bf16>(totals[2], totals[3]));
+  }
 
-    Eight rounded;
-    TEGULA_UNROLL
-    for (int i = 0; i < 8; ++i) rounded[i] = from_float<bf16>(totals[i]);
-    store_global(own.head == 0 ? place.in<Eight>(problem.dB) : place.in<Eight>(problem.dC), rounded);
+ private:
+  [[nodiscard]] TEGULA_DEVICE Part::Quad add_up(int item, int first, int last, int quad) const {
+    constexpr int in_flight = 8;
+    Part::Quad totals = load_global(deal.part(deal.first_slot(first, item), columns).quads + quad);
+    for (int next = first + 1; next <= last; next += in_flight) {
+      Part::Quad read[in_flight] = {};
+      TEGULA_UNROLL
+      for (int i = 0; i < in_flight; ++i) {
+        const int block = next + i;
+        const bool has_part = block <= last && deal.first_task(block) < deal.first_task(block + 1);
+        if (has_part) read[i] = load_global(deal.part(block, columns).quads + quad);
+      }
+      TEGULA_UNROLL
+      for (int i = 0; i < 4 * in_flight; ++i) totals[i % 4] += read[i / 4][i % 4];
+    }
+    return totals;
   }
 };
 

@@ -26,7 +26,7 @@ struct Gradients {
     sync_block();
     wait_for_previous_grid();
     allow_next_grid();
-    if (shuffle(block.deal.first_task(block_index() + 1) - block.deal.first_task(block_index()), 0) == 0) return;
+    if (shuffle(block.deal.end_task(block_index()) - block.deal.first_task(block_index()), 0) == 0) return;
     if (warp < warpgroup_warps) {
       shrink_registers<feeder_registers>();
       if (warp == 0) Loader(block).run();

@@ -91,11 +91,7 @@ class GroupHalf {
       write_rounded(half.db, at, which_);
       write_rounded(half.dc, at, 2 + which_);
     } else {
-      const int skipped = which_ * half_tokens;
-      const Window<float> window{block_.deal.part(slot, skipped, Block::state), 2 * Block::state, run.end - skipped,
-                                 2 * Block::state};
-      write_part(window, half.db, run.begin - skipped);
-      write_part(window.moved(0, Block::state), half.dc, run.begin - skipped);
+      write_part(block_.deal.part(slot, Block::state), half, run);
     }
     Block::done()[at].arrive_warp();
     return shuffle(run.is_last, 0) == 0;
@@ -110,17 +106,20 @@ class GroupHalf {
     }
   }
 
-  TEGULA_DEVICE static void write_part(Window<float> target, GroupSums& sums, int begin) {
+  TEGULA_DEVICE void write_part(Part part, const FrameHalf<Block>& half, const Progress& run) const {
     using Columns = typename GroupSums::Columns;
+    constexpr int count = Block::state / mask_square;
     TEGULA_UNROLL
     for (int slot = 0; slot < GroupSums::Rows::slots; ++slot) {
       const Row row = GroupSums::Rows::at(slot);
-      if (row < begin || row >= target.rows) continue;
-      float* first = target.at(row, Columns::at(0));
+      const int token = which_ * half_tokens + row;
+      if (token < run.begin || token >= run.end) continue;
       TEGULA_UNROLL
-      for (int pair = 0; pair < Columns::slots; pair += 2) {
-        store_global(reinterpret_cast<Vector<float, 2>*>(first + columns_right(Columns::at(pair))),
-                     {{sums(row, Columns::at(pair)), sums(row, Columns::at(pair + 1))}});
+      for (int strip = 0; strip < 2 * count; ++strip) {
+        const auto value = [&](int i) {
+          return (strip < count ? half.db : half.dc)(row, Columns::at(strip % count * 4 + i));
+        };
+        store_global(part.at(strip, token, Columns::at(0)), {{value(0), value(1), value(2), value(3)}});
       }
     }
   }

@@ -12,13 +12,13 @@ class Loader {
 
   TEGULA_DEVICE void run() {
     const Deal& deal = block_.deal;
-    const int end = shuffle(deal.first_task(block_index() + 1), 0);
+    const int end = shuffle(deal.end_task(block_index()), 0);
     for (int task = shuffle(deal.first_task(block_index()), 0); task < end;) {
       const Item item = find_item(task, end);
-      task += item.heads;
+      task += item.heads + deal.gap();
       const int runs = block_.frames.runs_in(item.frame);
       for (int number = 0; number < runs; ++number) {
-        load_run(item, load_global(&block_.frames.listed(item.frame, number)->run), number == runs - 1 && task == end);
+        load_run(item, load_global(&block_.frames.listed(item.frame, number)->run), number == runs - 1 && task >= end);
       }
     }
   }
