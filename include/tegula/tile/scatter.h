@@ -12,14 +12,27 @@ struct Scattered {
   bool is_first_copy;  ///< True in one lane of those that get this total.
 };
 
-/// Like `reduce_copies` with `Sum`, where each total is wanted only once. In each exchange a lane gives away half of
-/// its values, so the vector's slots are a power of two, and no more than its copies.
+/// The row or column whose total `scatter_sums` leaves with this lane.
 template <class Map>
-TEGULA_DEVICE Scattered scatter_sums(RegisterVector<Map> parts) {
+TEGULA_DEVICE int scattered_index() {
+  int count = Map::slots;
+  int slot = 0;
+  TEGULA_UNROLL
+  for (int bit = 1; bit < warp_size; bit *= 2) {
+    if ((Map::peers & bit) == 0) continue;
+    count /= 2;
+    slot += (lane_index() & bit) != 0 ? count : 0;
+  }
+  return Map::at(slot);
+}
+
+/// Like `reduce_copies` with `Sum`, where each total is wanted only once. In each exchange a lane gives away half of
+/// its values, so the vector's slots are a power of two, and no more than its copies. A caller may keep `index`.
+template <class Map>
+TEGULA_DEVICE Scattered scatter_sums(RegisterVector<Map> parts, int index = scattered_index<Map>()) {
   static_assert(std::has_single_bit(unsigned{Map::slots}) && Map::slots <= 1 << std::popcount(unsigned{Map::peers}),
                 "scatter_sums needs a power of two of values a lane, and at least as many lanes with copies");
   int count = Map::slots;
-  int slot = 0;
   int copies = 0;
   TEGULA_UNROLL
   for (int bit = 1; bit < warp_size; bit *= 2) {
@@ -30,8 +43,7 @@ TEGULA_DEVICE Scattered scatter_sums(RegisterVector<Map> parts) {
       continue;
     }
     count /= 2;
-    const bool keeps_upper = (lane_index() & bit) != 0;
-    slot += keeps_upper ? count : 0;
+    const bool keeps_upper = (index & (Map::at(count) - Map::at(0))) != 0;
     TEGULA_UNROLL
     for (int i = 0; i < Map::slots / 2; ++i) {
       if (i >= count) break;
@@ -40,7 +52,7 @@ TEGULA_DEVICE Scattered scatter_sums(RegisterVector<Map> parts) {
       parts.values[i] = (keeps_upper ? upper : lower) + shuffle_xor(keeps_upper ? lower : upper, bit);
     }
   }
-  return {parts.values[0], Map::at(slot), (lane_index() & copies) == 0};
+  return {parts.values[0], index, (lane_index() & copies) == 0};
 }
 
 }  // namespace tegula::tile

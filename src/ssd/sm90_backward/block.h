@@ -1,9 +1,11 @@
 // What the roles of the backward pass's main kernel share: its parameters, its work and its shared memory.
 //
-//   B and C, for each run:      loader -> group_loaded -> halves, finisher -> group_freed
-//   two stages, for each turn:  loader -> loaded -> weigher -> weighed -> halves -> done -> storer, finisher -> freed
+//   B and C, for each run:  loader -> group_loaded -> halves, finisher -> group_freed
+//   two stages, by turns:   loader -> noted, loaded -> weigher -> weighed -> halves -> done -> storer   -> stored
+//                                                                                          -> finisher -> finished
 //
-// A run has a turn for each slab, and then one in which its dB and dC leave through the stage.
+// A run has a turn for each slab, and then one in which its dB and dC leave through the stage. A stage's states are
+// free at `done`, its x and dy at `stored`, and its notes at `finished`.
 #pragma once
 
 #include "ssd/sm90_backward/deal.h"
@@ -85,7 +87,7 @@ struct Block {
   static constexpr int notes_bytes = FrameWeights::bytes + FrameWeights::vector_bytes + TokenSums::bytes + Turn::bytes;
   static constexpr int diagonal_offset = notes_offset + stages * notes_bytes;
   static constexpr int barriers_offset = diagonal_offset + FrameWeights::vector_bytes;
-  static constexpr int shared_bytes = barriers_offset + (4 * stages + 2) * Barrier::bytes;
+  static constexpr int shared_bytes = barriers_offset + (6 * stages + 2) * Barrier::bytes;
 
   // Names of barriers among threads.
   static constexpr int halves_barrier = 1;
@@ -96,8 +98,7 @@ struct Block {
   TmaView<HalfTile, 4> outputs[3];  ///< dx, dB and dC
   FrameView B;
   FrameView C;
-  StateView<State> entries;
-  StateView<State> states_in_dx;
+  StateView<State> states[2];  ///< The workspace's entries, and dx.
   BackwardProblem problem;
   Frames frames;
   Deal deal;
@@ -119,10 +120,12 @@ struct Block {
 
   TEGULA_DEVICE static StageBarriers loaded() { return barriers(0); }
   TEGULA_DEVICE static StageBarriers done() { return barriers(stages); }
-  TEGULA_DEVICE static StageBarriers freed() { return barriers(2 * stages); }
+  TEGULA_DEVICE static StageBarriers stored() { return barriers(2 * stages); }
   TEGULA_DEVICE static StageBarriers weighed() { return barriers(3 * stages); }
-  TEGULA_DEVICE static StageBarriers group_loaded() { return barriers(4 * stages); }
-  TEGULA_DEVICE static StageBarriers group_freed() { return barriers(4 * stages + 1); }
+  TEGULA_DEVICE static StageBarriers noted() { return barriers(4 * stages); }
+  TEGULA_DEVICE static StageBarriers finished() { return barriers(5 * stages); }
+  TEGULA_DEVICE static StageBarriers group_loaded() { return barriers(6 * stages); }
+  TEGULA_DEVICE static StageBarriers group_freed() { return barriers(6 * stages + 1); }
 
   TEGULA_DEVICE static Cursor stage_of(unsigned turn) {
     return {static_cast<int>(turn % stages), static_cast<int>(turn / stages % 2)};
@@ -131,9 +134,10 @@ struct Block {
   TEGULA_DEVICE static void init_barriers() {
     loaded().init(stages, 1);
     done().init(stages, half_warps);
-    freed().init(stages, 2);
+    stored().init(stages, 1);
     weighed().init(stages, 1);
-
+    noted().init(stages, 1);
+    finished().init(stages, 1);
     group_loaded().init(1, 1);
     group_freed().init(1, half_warps + 1);
     fence_shared_for_async();

@@ -17,7 +17,7 @@ class Finisher {
 
   TEGULA_DEVICE void run() {
     Block::for_each_turn(Block::done(), [&](Cursor at, const Progress& progress) {
-      if (progress.slabs_left == 0) return Block::freed()[at].arrive_warp();
+      if (progress.slabs_left == 0) return Block::finished()[at].arrive_warp();
       const Place read = Block::turn(at).place();
       const Place place{shuffle(read.row, 0), shuffle(read.token, 0), shuffle(read.head, 0), shuffle(read.channel, 0)};
       const int frame = place.row * block_.frames.per_row + place.token / frame_tokens;
@@ -55,6 +55,7 @@ class Finisher {
       dstep_[i] += value * decay[i];
       dskip_ += value;
     });
+    if (ends_run) Block::group_freed()[{}].arrive_warp();
 
     // What arrives at a token counts for its decay and all before it.
     const LaneTokens step = load_lane_tokens(weights.step());
@@ -85,8 +86,7 @@ class Finisher {
     float others =
         (through[0] + through[1]) * power_of_two(load_shared<float>(weights.log_decay().at(frame_tokens - 1)));
     const auto a = load_shared<float>(weights.rate());
-    Block::freed()[at].arrive_warp();
-    if (ends_run) Block::group_freed()[{}].arrive_warp();
+    Block::finished()[at].arrive_warp();
 
     others = reduce_lanes(others, Sum{}) + sum_above(arriving) + sum_below(leaving);
     TEGULA_UNROLL

@@ -16,7 +16,7 @@ class GroupHalf {
     Cursor group;
     for (bool more = true; more; group.advance(1)) {
       const Cursor first = Block::stage_of(turn);
-      Block::weighed().wait(first);
+      Block::noted().wait(first);
       const Progress progress = Block::turn(first).progress();
       const bool shares_frame = progress.shares_frame(block_.problem.length - Block::turn(first).place().token);
       const unsigned end = shuffle(turn + progress.slabs_left, 0);

@@ -33,8 +33,10 @@ class FrameHalf {
   /// `turn` counts the block's slabs. D counts only if `skips`.
   TEGULA_DEVICE void take_slab(unsigned turn, bool skips) {
     // Found anew each time, or the compiler would keep all the addresses that follow from it in registers.
-    which_ = shuffle(thread_index() / warpgroup_size, 0) - 1;
-    warp_ = shuffle(thread_index() / warp_size % warpgroup_warps, 0);
+    const auto warp =
+        static_cast<unsigned>(shuffle(static_cast<int>(static_cast<unsigned>(thread_index()) / warp_size), 0));
+    which_ = static_cast<int>(warp / warpgroup_warps) - 1;
+    warp_ = static_cast<int>(warp % warpgroup_warps);
     at_ = Block::stage_of(turn);
     Square square;
     PerToken to_later;
@@ -90,6 +92,12 @@ class FrameHalf {
   TEGULA_DEVICE void write_sums(SharedArray<float> target, PerToken sums, bool adds = false) const {
     const Scattered sum = scatter_sums(sums);
     if (sum.is_first_copy) own(target).store(sum.index, adds ? own(target).load(sum.index) + sum.value : sum.value);
+  }
+
+  // ptxas moves nothing into or out of a branch, and cannot tell that this one is always taken.
+  template <class Work>
+  TEGULA_DEVICE void in_order(Work work) const {
+    if (which_ < 2) work();
   }
 
   // A strip of the dots with the other half, whose tokens are the columns, and those tokens' factors.
@@ -164,13 +172,13 @@ class FrameHalf {
     PerColumn<mask_square> arriving[strips] = {};
     const SharedArray<float> from_earlier{arch::opaque(sums.from_earlier(which_, warp_).base)};
     const auto write_columns = [&](int index) {
-      const Scattered sum = scatter_sums(arriving[index]);
+      const Scattered sum = scatter_sums(arriving[index], own_column_);
       if (index >= warp_) from_earlier.store(index * mask_square + sum.index, sum.value);
     };
     TEGULA_UNROLL
     for (int index = 0; index < strips; ++index) {
       Strip strip = {};
-      if (index == strips - 1 || index >= warp_) {
+      if (index >= warp_ || index == strips - 1) {
         generate(strip, [&](Row j, Column column) {
           const Column i = shifted<mask_square>(column, index);
           const float decay = power_of_two(fminf(inputs.columns[column] - earlier[j], largest_log_decay));
@@ -187,25 +195,25 @@ class FrameHalf {
       set_strip(mask, index, strip);
     }
 
-    write_columns(strips - 1);
     start_product(products, own(Block::b_tile()), Block::gradient_tile(at_), false);
     commit_products();
-    write_sums(sums.to_later(), to_later);
+    in_order([&] {
+      write_columns(strips - 1);
+      write_sums(sums.to_later(), to_later);
+    });
   }
 
   // All of dx but the step, and what a token gives to itself. B x dS^T has been started.
   TEGULA_DEVICE void find_dx(Square& dx, Factor& mask) {
-    const auto load_x = [&](int index) { return Strips(own(Block::x_tile(at_))).load(index); };
+    Factor x;
+    load_strips(x, own(Block::x_tile(at_)));
     const PerToken decay = decays_to(frame_tokens - 1);
-    const Strip first = load_x(0);
     PerToken to_end = {};
+    sync_warp();
     wait_products(dx);
-    for_each_strip(first, load_x, [&](int index, const Strip& x) {
-      x.for_each([&](Row row, Column column) {
-        float& value = dx(row, shifted<mask_square>(column, index));
-        value *= decay[row];
-        to_end[row] += value * x(row, column);
-      });
+    for_each(dx, [&](Row row, Column column, float& value) {
+      value *= decay[row];
+      to_end[row] += value * x(row, column);
     });
 
     // As a loop, the two masks share their registers.
@@ -282,6 +290,8 @@ class FrameHalf {
     wait_products(dc);
   }
 
+  // ptxas would work it out anew for each use, but cannot see through the shuffle.
+  int own_column_ = shuffle(scattered_index<ColumnMap<mask_square>>(), lane_index());
   int which_ = 0;
   int warp_ = 0;  // In the half.
   Cursor at_;

@@ -54,48 +54,72 @@ class Loader {
   TEGULA_DEVICE void load_run(const Item& item, const FrameRun& run, bool is_last) {
     const int slabs = item.heads * block_.frames.head_slabs;
     Place place{item.row, item.token, item.first_head, 0};
+    if (has_begun_ && elect_lane()) prefetch_start(item, place, run);
+    has_begun_ = true;
+    load_group(item);
     TEGULA_NO_UNROLL
     for (int left = slabs; left >= 0; --left, at_.advance(Block::stages)) {
-      Block::freed().wait_previous_turn(at_);
+      if (left == 0) place = {item.row, item.token, item.group, item.slot};
+      // A run's second turn follows dB and dC, which fill the stage.
+      (left == slabs - 1 ? Block::stored() : Block::done()).wait_previous_turn(at_);
+      if (elect_lane()) left == 0 ? Block::loaded()[at_].arrive() : load_states(place, run);
+      Block::stored().wait_previous_turn(at_);
+      if (left > 0 && elect_lane()) load_tokens(place);
+      Block::finished().wait_previous_turn(at_);
       if (elect_lane()) {
-        if (left == 0) place = {item.row, item.token, item.group, item.slot};
         Block::turn(at_).write(place, {run.begin, run.end, left, is_last && left == 0 ? 1 : 0});
-        left == 0 ? Block::loaded()[at_].arrive() : load_slab(place, item.frame, run);
+        left == 0 ? Block::noted()[at_].arrive() : load_weights(item.frame, place.head);
       }
-      // A run's first slab has room before its B and C have.
-      if (left == slabs) load_group(item);
       place.channel += slab_channels;
       if (place.channel >= block_.problem.head_dim) place = {item.row, item.token, place.head + 1, 0};
     }
   }
 
-  TEGULA_DEVICE void load_slab(const Place& place, int frame, const FrameRun& run) const {
-    const Barrier loaded = Block::loaded()[at_];
-    const int corner[] = {place.row, place.token, place.head, place.channel};
-    loaded.arrive_and_expect(Block::stage_bytes + FrameWeights::bytes);
-    bulk_load(Block::weights(at_).base, block_.frames.weights_of(block_.problem, frame, place.head),
-              FrameWeights::bytes, loaded);
-    tma_load(Block::x_tile(at_), block_.x, corner, loaded);
-    tma_load(Block::dy_tile(at_), block_.dy, corner, loaded);
-    const auto load_state = [&](StateTile<Block::state> tile, int entry, int half) {
-      if (entry == entry_in_dx) {
-        tma_load(tile, block_.states_in_dx, {place.row, place.token + half * half_tokens, place.head, place.channel},
-                 loaded);
-      } else {
-        tma_load(tile, block_.entries, {entry, 0, place.head, place.channel}, loaded);
-      }
+  // Calls `move(tile, view, corner)` for a slab's state and its gradient.
+  template <class Move>
+  TEGULA_DEVICE void for_each_state(const Place& place, const FrameRun& run, Move move) const {
+    const auto visit = [&](StateTile<Block::state> tile, int entry, int half) {
+      const bool in_dx = entry == entry_in_dx;
+      const int corner[] = {in_dx ? place.row : entry, in_dx ? place.token + half * half_tokens : 0, place.head,
+                            place.channel};
+      move(tile, block_.states[in_dx ? 1 : 0], corner);
     };
-    load_state(Block::gradient_tile(at_), run.gradient_entry, 1);
-    load_state(Block::state_tile(at_), run.state_entry, 0);
+    visit(Block::gradient_tile(at_), run.gradient_entry, 1);
+    visit(Block::state_tile(at_), run.state_entry, 0);
+  }
+
+  TEGULA_DEVICE void load_states(const Place& place, const FrameRun& run) const {
+    const Barrier loaded = Block::loaded()[at_];
+    loaded.arrive_and_expect(Block::stage_bytes);
+    for_each_state(place, run,
+                   [&](auto tile, const auto& view, const auto& corner) { tma_load(tile, view, corner, loaded); });
+  }
+
+  TEGULA_DEVICE void load_tokens(const Place& place) const {
+    const int corner[] = {place.row, place.token, place.head, place.channel};
+    tma_load(Block::x_tile(at_), block_.x, corner, Block::loaded()[at_]);
+    tma_load(Block::dy_tile(at_), block_.dy, corner, Block::loaded()[at_]);
+  }
+
+  TEGULA_DEVICE void load_weights(int frame, int head) const {
+    const Barrier noted = Block::noted()[at_];
+    noted.arrive_and_expect(FrameWeights::bytes);
+    bulk_load(Block::weights(at_).base, block_.frames.weights_of(block_.problem, frame, head), FrameWeights::bytes,
+              noted);
+  }
+
+  // There is no room for these until the run before has ended, and then the halves wait for them.
+  TEGULA_DEVICE void prefetch_start(const Item& item, const Place& place, const FrameRun& run) const {
+    for (int column = 0; column < Block::state; column += FrameTile::columns) {
+      tma_prefetch(block_.B, {item.row, item.token, item.group, column});
+      tma_prefetch(block_.C, {item.row, item.token, item.group, column});
+    }
+    tma_prefetch(block_.x, {place.row, place.token, place.head, 0});
+    tma_prefetch(block_.dy, {place.row, place.token, place.head, 0});
+    for_each_state(place, run, [](auto, const auto& view, const auto& corner) { tma_prefetch(view, corner); });
   }
 
   TEGULA_DEVICE void load_group(const Item& item) {
-    if (elect_lane()) {
-      for (int column = 0; column < Block::state; column += FrameTile::columns) {
-        tma_prefetch(block_.B, {item.row, item.token, item.group, column});
-        tma_prefetch(block_.C, {item.row, item.token, item.group, column});
-      }
-    }
     Block::group_freed().wait_previous_turn(group_);
     if (elect_lane()) {
       const Barrier loaded = Block::group_loaded()[group_];
@@ -110,6 +134,7 @@ class Loader {
   const Block& block_;
   Cursor at_;
   Cursor group_;
+  bool has_begun_ = false;
 };
 
 }  // namespace tegula::ssd::sm90::backward

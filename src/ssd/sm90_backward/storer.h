@@ -12,29 +12,47 @@ class Storer {
   TEGULA_DEVICE explicit Storer(const Block& block) : block_(block) {}
 
   TEGULA_DEVICE void run() const {
-    Block::for_each_turn(Block::done(), [&](Cursor at, const Progress& progress) {
-      const Place place = Block::turn(at).place();
-      fence_shared_for_async();  // For the halves' stores, on their behalf.
+    Block::for_each_turn(Block::weighed(), [&](Cursor at, const Progress& progress) {
+      const Place read = Block::turn(at).place();
+      const Place place{shuffle(read.row, 0), shuffle(read.token, 0), shuffle(read.head, 0), shuffle(read.channel, 0)};
       const bool is_slab = progress.slabs_left > 0;
-      const int tiles = is_slab ? 2 : place.channel == no_part ? Block::group_tiles : 0;
-      TEGULA_NO_UNROLL
-      for (int index = 0; index < tiles; ++index) {
-        const int half = index % 2;
-        const Place corner{place.row, place.token + half * half_tokens, place.head,
-                           is_slab ? place.channel : index / 4 * HalfTile::columns};
-        store_half(is_slab ? 0 : 1 + index / 2 % 2, corner,
-                   is_slab ? Block::dx_tile(at, half) : Block::group_tile(at, index),
-                   progress.begin - half * half_tokens, progress.end - half * half_tokens);
+      const bool is_plain = is_slab && !progress.shares_frame(block_.problem.length - place.token);
+      Block::done().wait(at);
+      fence_shared_for_async();  // For the halves' stores, on their behalf.
+      if (is_plain) {
+        store_whole(0, place, Block::dx_tile(at, 0));
+        store_whole(0, {place.row, place.token + half_tokens, place.head, place.channel}, Block::dx_tile(at, 1));
+      } else if (is_slab || place.channel == no_part) {
+        store_tiles(at, place, progress);
       }
       sync_warp();
       if (!elect_lane()) return;
       commit_stores();
       wait_stores_read();
-      Block::freed()[at].arrive();
+      Block::stored()[at].arrive();
     });
   }
 
  private:
+  TEGULA_DEVICE void store_tiles(Cursor at, const Place& place, const Progress& progress) const {
+    const bool is_slab = progress.slabs_left > 0;
+    TEGULA_NO_UNROLL
+    for (int index = 0; index < (is_slab ? 2 : Block::group_tiles); ++index) {
+      const int half = index % 2;
+      const Place corner{place.row, place.token + half * half_tokens, place.head,
+                         is_slab ? place.channel : index / 4 * HalfTile::columns};
+      store_half(is_slab ? 0 : 1 + index / 2 % 2, corner,
+                 is_slab ? Block::dx_tile(at, half) : Block::group_tile(at, index), progress.begin - half * half_tokens,
+                 progress.end - half * half_tokens);
+    }
+  }
+
+  TEGULA_DEVICE void store_whole(int output, const Place& corner, HalfTile tile) const {
+    if (!elect_lane()) return;
+    const int at[] = {corner.row, corner.token, corner.head, corner.channel};
+    block_.adds&& output == 0 ? tma_add(block_.outputs[output], at, tile) : tma_store(block_.outputs[output], at, tile);
+  }
+
   // Rows [begin, end) of the tile go to `Block::outputs[output]`.
   TEGULA_DEVICE void store_half(int output, const Place& corner, HalfTile tile, int begin, int end) const {
     const BackwardProblem& problem = block_.problem;
@@ -46,9 +64,8 @@ class Storer {
       const int columns = (output == 0 ? problem.head_dim : problem.state) - corner.channel;
       store_rows({corner.in<bf16>(view), view.strides[1], smaller(end, int{half_tokens}), columns}, tile,
                  larger(begin, 0), adds);
-    } else if (elect_lane()) {
-      const int at[] = {corner.row, corner.token, corner.head, corner.channel};
-      adds ? tma_add(block_.outputs[output], at, tile) : tma_store(block_.outputs[output], at, tile);
+    } else {
+      store_whole(output, corner, tile);
     }
   }
 

@@ -30,14 +30,15 @@ TEGULA_DEVICE void weigh_stage(Cursor at, const Progress& run) {
 
 template <class Block>
 TEGULA_DEVICE void weigh_slabs(const Block& block) {
-  Block::for_each_turn(Block::loaded(), [&](Cursor at, const Progress& progress) {
-    if (progress.slabs_left > 0) {
-      weigh_stage<Block>(at, progress);
-      if (progress.shares_frame(block.problem.length - Block::turn(at).place().token)) {
-        clear_outside<warp_size>(Block::x_tile(at), progress.begin, progress.end, lane_index());
-        clear_outside<warp_size>(Block::dy_tile(at), progress.begin, progress.end, lane_index());
-        fence_shared_for_async();
-      }
+  Block::for_each_turn(Block::noted(), [&](Cursor at, const Progress& progress) {
+    const bool is_slab = progress.slabs_left > 0;
+    if (is_slab) weigh_stage<Block>(at, progress);
+    const bool shares_frame = progress.shares_frame(block.problem.length - Block::turn(at).place().token);
+    Block::loaded().wait(at);
+    if (is_slab && shares_frame) {
+      clear_outside<warp_size>(Block::x_tile(at), progress.begin, progress.end, lane_index());
+      clear_outside<warp_size>(Block::dy_tile(at), progress.begin, progress.end, lane_index());
+      fence_shared_for_async();
     }
     Block::weighed()[at].arrive_warp();
   });
