@@ -124,7 +124,6 @@ class Call {
                       .stream = resources.stream,
                       .overlap_previous = true});
     for_each_round([&](Round round) { run_round(round, resources.stream); });
-    launch_stream(AddFrames{problem_, frame_count(), head_sums_}, resources.stream);
     if (problem_.D_by_channel) {
       launch_stream(ChannelSkips{problem_, frames_.per_row, skips_.data}, resources.stream);
       skips_.add_up_on_gpu(resources.stream);
@@ -296,7 +295,8 @@ class Call {
                        .shared_bytes = Block<State>::shared_bytes,
                        .stream = stream,
                        .overlap_previous = true});
-    if (deal.slots() > 0) launch_stream(AddParts{p, deal, State}, stream);
+    const bool is_last = deal.round.first == 0 && column + part_columns >= problem_.state;
+    launch_stream(Both<AddFrames, AddParts>{{p, is_last ? frame_count() : 0, head_sums_}, {p, deal, State}}, stream);
   }
 
   void run_round(Round round, void* stream) const {

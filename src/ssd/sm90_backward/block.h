@@ -86,7 +86,8 @@ struct Block {
   static constexpr int notes_offset = stages_offset + stages * stage_bytes;
   static constexpr int notes_bytes = FrameWeights::bytes + FrameWeights::vector_bytes + TokenSums::bytes + Turn::bytes;
   static constexpr int diagonal_offset = notes_offset + stages * notes_bytes;
-  static constexpr int barriers_offset = diagonal_offset + FrameWeights::vector_bytes;
+  static constexpr int opening_offset = diagonal_offset + FrameWeights::vector_bytes;
+  static constexpr int barriers_offset = opening_offset + Turn::bytes;
   static constexpr int shared_bytes = barriers_offset + (6 * stages + 2) * Barrier::bytes;
 
   // Names of barriers among threads.
@@ -104,6 +105,11 @@ struct Block {
   Deal deal;
   HeadSums* head_sums;  ///< [frame][head]
   bool adds;            ///< dx and ddt already hold what other columns of the state give.
+
+  TEGULA_DEVICE void prefetch_descriptors() const {
+    const auto prefetch = [](const auto&... views) { (views.prefetch_descriptor(), ...); };
+    prefetch(B, C, states[0], states[1], x, dy, outputs[0], outputs[1], outputs[2]);
+  }
 
   /// Calls `visit(stage, progress)` for each turn, once it has passed `ready`. The shuffles tell the compiler that a
   /// warp's lanes agree.
@@ -150,6 +156,9 @@ struct Block {
   TEGULA_DEVICE static DotsTile own_dots(int half) { return {shared_memory() + dots_offset + half * DotsTile::bytes}; }
   TEGULA_DEVICE static DotsTile cross_dots() { return own_dots(2); }
   TEGULA_DEVICE static SharedArray<float> diagonal_dots() { return {shared_memory() + diagonal_offset}; }
+
+  /// The first turn of the run, which comes with B and C.
+  TEGULA_DEVICE static Turn opening() { return {shared_memory() + opening_offset}; }
 
   TEGULA_DEVICE static FrameTile x_tile(Cursor at) {
     return {shared_memory() + stages_offset + at.stage * stage_bytes};

@@ -66,6 +66,10 @@ struct Boundaries {
       freed().init(stages, 1);
       fence_shared_for_async();
     }
+    if (thread_index() == warp_size) {
+      const auto prefetch = [](const auto&... views) { (views.prefetch_descriptor(), ...); };
+      prefetch(slab_inputs[walk.reversed], group_inputs[walk.reversed], entries, dx);
+    }
     sync_block();
     wait_for_previous_grid();
     allow_next_grid();

@@ -48,7 +48,10 @@ struct Deal {
     return {round, tasks, item_tasks, tasks / item_tasks, blocks, cuts_items, least, cuts_items ? tasks % blocks : 0};
   }
 
-  [[nodiscard]] int slots() const { return cuts_items && item_tasks > 1 ? blocks + std::min(items, blocks) : 0; }
+  [[nodiscard]] TEGULA_HOST_DEVICE int most_cut_items() const {
+    return cuts_items && item_tasks > 1 ? smaller(items, blocks) : 0;
+  }
+  [[nodiscard]] int slots() const { return most_cut_items() > 0 ? blocks + most_cut_items() : 0; }
 
   [[nodiscard]] TEGULA_DEVICE int first_task(int block) const {
     return cuts != nullptr ? load_global(cuts + block) : block * least + smaller(block, fuller);
@@ -123,7 +126,7 @@ struct AddParts {
   int columns;
 
   [[nodiscard]] TEGULA_HOST_DEVICE int64_t places() const {
-    return int64_t{smaller(deal.items, deal.blocks)} * Part::size(columns);
+    return int64_t{deal.most_cut_items()} * Part::size(columns);
   }
 
   TEGULA_DEVICE void take(int64_t index) const {

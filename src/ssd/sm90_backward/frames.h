@@ -88,6 +88,11 @@ TEGULA_DEVICE LaneTokens load_lane_tokens(TokenValues values) {
   return {{low[0], low[1], high[0], high[1]}};
 }
 
+TEGULA_DEVICE void store_lane_tokens(TokenValues target, LaneTokens values) {
+  store_shared(target.at(lane_token(0)), Vector<float, 2>{{values[0], values[1]}});
+  store_shared(target.at(lane_token(0)) + TokenValues::offset(2), Vector<float, 2>{{values[2], values[3]}});
+}
+
 /// x, dy, dx, B and C move in tiles of a whole frame, 64 columns at a time.
 using FrameTile = SharedTile<bf16, frame_tokens, slab_channels>;
 using FrameView = TmaView<FrameTile, 4>;

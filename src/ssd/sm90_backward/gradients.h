@@ -23,6 +23,7 @@ struct Gradients {
   TEGULA_DEVICE void operator()() const {
     const int warp = warp_index();
     if (thread_index() == 0) Block<State>::init_barriers();
+    if (thread_index() == warp_size) block.prefetch_descriptors();
     sync_block();
     wait_for_previous_grid();
     allow_next_grid();

@@ -15,12 +15,10 @@ class GroupHalf {
     unsigned turn = 0;
     Cursor group;
     for (bool more = true; more; group.advance(1)) {
-      const Cursor first = Block::stage_of(turn);
-      Block::noted().wait(first);
-      const Progress progress = Block::turn(first).progress();
-      const bool shares_frame = progress.shares_frame(block_.problem.length - Block::turn(first).place().token);
-      const unsigned end = shuffle(turn + progress.slabs_left, 0);
       Block::group_loaded().wait(group);
+      const Progress progress = Block::opening().progress();
+      const bool shares_frame = progress.shares_frame(block_.problem.length - Block::opening().place().token);
+      const unsigned end = shuffle(turn + progress.slabs_left, 0);
       if (shuffle(shares_frame ? 1 : 0, 0) != 0) clear_other_runs(progress);
       write_dots();
       FrameHalf<Block> half;

@@ -56,7 +56,7 @@ class Loader {
     Place place{item.row, item.token, item.first_head, 0};
     if (has_begun_ && elect_lane()) prefetch_start(item, place, run);
     has_begun_ = true;
-    load_group(item);
+    load_group(item, place, {run.begin, run.end, slabs});
     TEGULA_NO_UNROLL
     for (int left = slabs; left >= 0; --left, at_.advance(Block::stages)) {
       if (left == 0) place = {item.row, item.token, item.group, item.slot};
@@ -119,11 +119,12 @@ class Loader {
     for_each_state(place, run, [](auto, const auto& view, const auto& corner) { tma_prefetch(view, corner); });
   }
 
-  TEGULA_DEVICE void load_group(const Item& item) {
+  TEGULA_DEVICE void load_group(const Item& item, const Place& place, const Progress& progress) {
     Block::group_freed().wait_previous_turn(group_);
     if (elect_lane()) {
       const Barrier loaded = Block::group_loaded()[group_];
       const int corner[] = {item.row, item.token, item.group, 0};
+      Block::opening().write(place, progress);
       loaded.arrive_and_expect(2 * Block::GroupTile::bytes);
       tma_load(Block::b_tile(), block_.B, corner, loaded);
       tma_load(Block::c_tile(), block_.C, corner, loaded);

@@ -21,6 +21,7 @@ TEGULA_DEVICE Place place_of(int64_t index, int length, int heads, int channels)
 template <class Body>
 struct Stream {
   static constexpr int threads = 256;
+  static constexpr int blocks_per_multiprocessor = 4;
 
   Body body;
 
@@ -37,6 +38,19 @@ void launch_stream(const Body& body, void* stream) {
   launch(Stream<Body>{body},
          {.blocks = ceil_div(body.places(), Stream<Body>::threads), .stream = stream, .overlap_previous = true});
 }
+
+/// Two bodies that do not depend on each other, in one launch.
+template <class First, class Second>
+struct Both {
+  First first;
+  Second second;
+
+  [[nodiscard]] TEGULA_HOST_DEVICE int64_t places() const { return first.places() + second.places(); }
+
+  TEGULA_DEVICE void take(int64_t index) const {
+    index < first.places() ? first.take(index) : second.take(index - first.places());
+  }
+};
 
 /// Writes dz, and replaces the output before the gate with its gradient.
 struct Gate {
@@ -109,7 +123,9 @@ struct AddFrames {
   int frames;
   const HeadSums* sums;
 
-  [[nodiscard]] TEGULA_HOST_DEVICE int64_t places() const { return int64_t{problem.heads} * warp_size; }
+  [[nodiscard]] TEGULA_HOST_DEVICE int64_t places() const {
+    return frames > 0 ? int64_t{problem.heads} * warp_size : 0;
+  }
 
   TEGULA_DEVICE void take(int64_t index) const {
     const int64_t head = index / warp_size;

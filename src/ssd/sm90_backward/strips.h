@@ -36,7 +36,7 @@ TEGULA_DEVICE bool holds_diagonal() { return (first_below_diagonal() & (mask_squ
 /// Those elements, or zeros.
 TEGULA_DEVICE PerToken diagonal_of(const Square& square) {
   PerToken diagonal = {};
-  square.for_each([&](Row row, Column column) {
+  Square::for_each([&](Row row, Column column) {
     const int distance = columns_right(column) - rows_down(row);
     if (distance >= 0 && distance % mask_square < Lanes::column_run && first_below_diagonal() == distance) {
       diagonal[row] = square(row, column);
@@ -106,8 +106,8 @@ TEGULA_DEVICE void store_strips(Tile tile, const Factor& factor) {
 }
 
 TEGULA_DEVICE void scale_rows(Factor& factor, const PerToken& scales) {
-  factor.for_each<2>([&](Row row, Column column) {
-    uint32_t& pair = factor.values[0][factor.index(row, column) / 2];
+  Factor::for_each<2>([&](Row row, Column column) {
+    uint32_t& pair = factor.values[0][Factor::index(row, column) / 2];
     pair = SplitFactor<bf16>::of(scales[row], scales[row]).times(pair);
   });
 }

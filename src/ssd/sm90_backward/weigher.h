@@ -14,18 +14,29 @@ TEGULA_DEVICE void weigh_stage(Cursor at, const Progress& run) {
   const float total = log_decay_at(frame_tokens - 1);
   const float middle = log_decay_at(half_tokens - 1);
 
-  sync_warp();
-  TEGULA_NO_UNROLL
-  for (int token = lane_index(); token < frame_tokens; token += warp_size) {
+  LaneTokens log_decay = load_lane_tokens(weights.log_decay());
+  LaneTokens step = load_lane_tokens(weights.step());
+  if (run.end - run.begin < frame_tokens) {
     // The tokens of other runs get no step and no decay.
-    const bool inside = token >= run.begin && token < run.end;
-    const float log_decay = inside ? load_shared<float>(weights.log_decay().at(token)) : token < run.begin ? 0 : total;
-    const float step = inside ? load_shared<float>(weights.step().at(token)) : 0;
-    const float to_middle = power_of_two(token < half_tokens ? middle - log_decay : log_decay - middle);
-    store_shared(weights.log_decay().at(token), log_decay);
-    store_shared(weights.step().at(token), step);
-    store_shared(Block::across(at).at(token), token < half_tokens ? to_middle * step : to_middle);
+    TEGULA_UNROLL
+    for (int i = 0; i < lane_tokens; ++i) {
+      if (lane_token(i) >= run.begin && lane_token(i) < run.end) continue;
+      log_decay[i] = lane_token(i) < run.begin ? 0 : total;
+      step[i] = 0;
+    }
+    sync_warp();
+    store_lane_tokens(weights.log_decay(), log_decay);
+    store_lane_tokens(weights.step(), step);
   }
+
+  const bool is_first_half = lane_token(0) < half_tokens;
+  LaneTokens across;
+  TEGULA_UNROLL
+  for (int i = 0; i < lane_tokens; ++i) {
+    across[i] =
+        power_of_two(is_first_half ? middle - log_decay[i] : log_decay[i] - middle) * (is_first_half ? step[i] : 1);
+  }
+  store_lane_tokens(Block::across(at), across);
 }
 
 template <class Block>

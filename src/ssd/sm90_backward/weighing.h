@@ -28,23 +28,28 @@ struct Weighing {
     const int row = frame / frames.per_row;
     const int from = frame % frames.per_row * frame_tokens;
     const int tokens = smaller(problem.length - from, int{frame_tokens});
-    const float a = problem.A.load(head);
-    const float skip = problem.D && !problem.D_by_channel ? problem.D.load(head) : 0;
-    const LaneTokens step = steps(frame, row, from, tokens, head);
+    const Inputs inputs = read(row, from, tokens, head);
+    const float a = problem.A.widen(inputs.a);
+    const float skip = problem.D.widen(inputs.skip);
+    const LaneTokens step = steps(inputs, frame, tokens, head);
 
     LaneTokens log_decay{};
-    int count = 0;
-    for (Runs<WarpSearch> runs(problem, row, from, from + tokens); !runs.done();) {
-      const Run run = runs.next();
-      if (run.begin == run.end) {
-        pass_gradient_through(run, head);
-        continue;
+    if (frames.most_runs == 1 && head > 0) {
+      sum_decays(log_decay, step, a, 0, tokens);
+    } else {
+      int count = 0;
+      for (Runs<WarpSearch> runs(problem, row, from, from + tokens); !runs.done();) {
+        const Run run = runs.next();
+        if (run.begin == run.end) {
+          pass_gradient_through(run, head);
+          continue;
+        }
+        sum_decays(log_decay, step, a, run.begin - from, run.end - from);
+        if (head == 0 && lane_index() == 0) list(run, frame, count, from, tokens);
+        ++count;
       }
-      sum_decays(log_decay, step, a, run.begin - from, run.end - from);
-      if (head == 0 && lane_index() == 0) list(run, frame, count, from, tokens);
-      ++count;
+      if (head == 0 && lane_index() == 0) store_global(frames.run_counts + frame, count);
     }
-    if (head == 0 && lane_index() == 0) store_global(frames.run_counts + frame, count);
 
     std::byte* weights = frames.weights_of(problem, frame, head);
     store_tokens(weights, log_decay);
@@ -54,20 +59,35 @@ struct Weighing {
   }
 
  private:
-  // Also stores their slopes.
-  [[nodiscard]] TEGULA_DEVICE LaneTokens steps(int frame, int row, int from, int tokens, int head) const {
-    uint32_t bits[lane_tokens];
+  // As bits, so that all loads are in flight at once.
+  struct Inputs {
+    uint32_t dt[lane_tokens];
+    uint32_t a;
+    uint32_t skip;
+    uint32_t bias;
+  };
+
+  [[nodiscard]] TEGULA_DEVICE Inputs read(int row, int from, int tokens, int head) const {
+    Inputs inputs{};
     TEGULA_UNROLL
     for (int i = 0; i < lane_tokens; ++i) {
-      bits[i] = problem.dt.load_bits(row, from + smaller(lane_token(i), tokens - 1), head);
+      inputs.dt[i] = problem.dt.load_bits(row, from + smaller(lane_token(i), tokens - 1), head);
     }
-    const float bias = problem.dt_bias ? problem.dt_bias.load(head) : 0;
+    inputs.a = problem.A.load_bits(head);
+    if (problem.D && !problem.D_by_channel) inputs.skip = problem.D.load_bits(head);
+    if (problem.dt_bias) inputs.bias = problem.dt_bias.load_bits(head);
+    return inputs;
+  }
+
+  // Also stores their slopes.
+  [[nodiscard]] TEGULA_DEVICE LaneTokens steps(const Inputs& inputs, int frame, int tokens, int head) const {
+    const float bias = problem.dt_bias.widen(inputs.bias);
     LaneTokens step;
     LaneTokens slope;
     TEGULA_UNROLL
     for (int i = 0; i < lane_tokens; ++i) {
-      step[i] = lane_token(i) < tokens ? problem.step_rule(problem.dt.widen(bits[i]) + bias) : 0;
-      slope[i] = problem.step_slope(problem.dt.widen(bits[i]) + bias);
+      step[i] = lane_token(i) < tokens ? problem.step_rule(problem.dt.widen(inputs.dt[i]) + bias) : 0;
+      slope[i] = problem.step_slope(problem.dt.widen(inputs.dt[i]) + bias);
     }
     store_global(frames.slopes_of(problem, frame, head), slope);
     return step;
