@@ -276,10 +276,10 @@ class Call {
            {.blocks = boundaries.blocks(), .shared_bytes = shared_bytes, .stream = stream, .overlap_previous = true});
   }
 
-  template <int State>
+  template <int State, int... Channels>
   void find_gradients(const Deal& deal, int column, void* stream) const {
     const BackwardProblem p = state_part(column);
-    const Gradients<State> gradients{
+    const Gradients<State, Channels...> gradients{
         {.x = per_head<FrameTile>(p, p.x),
          .dy = per_head<FrameTile>(p, p.out),
          .outputs = {per_head<HalfTile>(p, p.dx), per_group<HalfTile>(p, p.dB), per_group<HalfTile>(p, p.dC)},
@@ -307,8 +307,16 @@ class Call {
     scans.columns == 64 ? find_boundaries<64>(round, scans.width, stream)
                         : find_boundaries<128>(round, scans.width, stream);
     for (int column = 0; column < problem_.state; column += part_columns) {
-      tile_columns(problem_) == 64 ? find_gradients<64>(deal, column, stream)
-                                   : find_gradients<128>(deal, column, stream);
+      // Heads that leave most of a slab empty have kernels that skip the zeros.
+      if (tile_columns(problem_) == 64) {
+        find_gradients<64, slab_channels>(deal, column, stream);
+      } else if (problem_.head_dim <= 32) {
+        find_gradients<128, 32>(deal, column, stream);
+      } else if (problem_.head_dim > slab_channels && problem_.head_dim <= slab_channels + 16) {
+        find_gradients<128, slab_channels, 16>(deal, column, stream);
+      } else {
+        find_gradients<128, slab_channels>(deal, column, stream);
+      }
     }
   }
 

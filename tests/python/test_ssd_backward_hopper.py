@@ -23,7 +23,7 @@ def test_any_number_of_multiprocessors(backend, emulator, multiprocessors, state
 
 
 @emulated_only
-@pytest.mark.parametrize("state", [8, 72])
+@pytest.mark.parametrize("state", [8, 72, 136])
 def test_rounds(backend, emulator, state):
     """A long row is taken in two rounds, which hand the state's gradient on."""
     emulator.set_multiprocessors(1)
@@ -40,6 +40,13 @@ def test_groups_cut_between_blocks(backend, emulator, multiprocessors, lengths):
     emulator.set_multiprocessors(multiprocessors)
     case = with_gradients(scan_inputs(backend, length=390, heads=5, head_dim=8, state=8, groups=1), len(lengths))
     check(case | {"cu_seqlens": starts(case, lengths)} if len(lengths) > 1 else case)
+
+
+@pytest.mark.parametrize("backend", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize(("head_dim", "state"), [(24, 128), (80, 136), (96, 72), (104, 72), (144, 128)])
+def test_a_narrow_last_slab(backend, head_dim, state):
+    case = with_gradients(scan_inputs(backend, length=270, heads=5, head_dim=head_dim, state=state, groups=1), 2)
+    check(case | {"cu_seqlens": starts(case, [150, 120])})
 
 
 @gpu_only

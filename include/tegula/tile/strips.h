@@ -1,4 +1,4 @@
-// Moves of one block of 16 x 16 for each warp, for NVIDIA kernels that are short of registers.
+// Shared tiles taken a few strips of 16 columns at a time, for NVIDIA kernels.
 #pragma once
 
 #include "tegula/tile/registers.h"
@@ -32,6 +32,13 @@ class Strips {
   [[nodiscard]] TEGULA_DEVICE Shared at(int index) const { return {first_.address ^ index * 16 * unsigned{sizeof(T)}}; }
 
   Shared first_;
+};
+
+/// The first columns of a shared tile, as a factor of a product. Unlike a `part`, they may end inside a panel.
+template <class Tile, int Columns>
+struct LeftColumns : Tile {
+  static_assert(Columns <= Tile::columns, "a part must fit in its tile");
+  static constexpr int columns = Columns;
 };
 
 }  // namespace tegula::tile

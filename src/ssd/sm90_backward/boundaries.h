@@ -110,6 +110,7 @@ struct Boundaries {
     [[nodiscard]] TEGULA_DEVICE Shared ends() const { return base + 16; }
     [[nodiscard]] TEGULA_DEVICE Shared token() const { return base + 32; }  ///< The frame's first.
     [[nodiscard]] TEGULA_DEVICE Shared is_last() const { return base + 36; }
+    [[nodiscard]] TEGULA_DEVICE Shared has_tiles() const { return base + 40; }
     [[nodiscard]] TEGULA_DEVICE FrameWeights weights(int slab) const { return {base + 48 + slab * slab_bytes}; }
 
     /// What multiplies x or dy; two tokens share a `SplitFactor`.
@@ -172,28 +173,33 @@ struct Boundaries {
         freed().wait_previous_turn(at);
         if (!elect_lane()) continue;
         const bool last = turn == turns - 1 && run == runs - 1;
-        store_shared(notes(at).token(), Vector<int, 2>{{place * frame_tokens, last ? 1 : 0}});
-        load_stage(walk, at, place, walk.reversed != 0 ? runs - 1 - run : run);
+
+        // Nothing uses the state that a sequence leaves, unless it is the gradient of its initial state.
+        const bool goes_on = run == runs - 1 && (!last || (walk.reversed != 0 && round.first > 0));
+        const bool has_tiles = goes_on || (walk.reversed != 0 && problem.dinitial);
+        store_shared(notes(at).token(), Vector<int, 4>{{place * frame_tokens, last ? 1 : 0, has_tiles ? 1 : 0}});
+        load_stage(walk, at, place, walk.reversed != 0 ? runs - 1 - run : run, has_tiles);
       }
     }
   }
 
-  TEGULA_DEVICE void load_stage(Walk walk, Cursor at, int place, int run) const {
+  TEGULA_DEVICE void load_stage(Walk walk, Cursor at, int place, int run, bool has_tiles) const {
     const Unit unit = walk.unit;
     const int frame = unit.row * frames.per_row + place;
     const int token = place * frame_tokens;
     const Barrier barrier = loaded()[at];
-    barrier.arrive_and_expect(int{sizeof(ListedRun)} + GroupTile::bytes +
-                              unit.slabs * (FrameTile::bytes + FrameWeights::bytes));
+    const int tile_bytes = has_tiles ? GroupTile::bytes + unit.slabs * FrameTile::bytes : 0;
+    barrier.arrive_and_expect(int{sizeof(ListedRun)} + unit.slabs * FrameWeights::bytes + tile_bytes);
     TEGULA_UNROLL
     for (int slab = 0; slab < max_width; ++slab) {
       if (slab >= unit.slabs) break;
       const int head = head_of(walk, slab);
-      tma_load(slab_tile(at, slab), slab_inputs[walk.reversed], {unit.row, token, head, channel_of(walk, slab)},
-               barrier);
+      const int corner[] = {unit.row, token, head, channel_of(walk, slab)};
+      if (has_tiles) tma_load(slab_tile(at, slab), slab_inputs[walk.reversed], corner, barrier);
       bulk_load(notes(at).weights(slab).base, frames.weights_of(problem, frame, head), FrameWeights::bytes, barrier);
     }
-    tma_load(group_tile(at), group_inputs[walk.reversed], {unit.row, token, unit.group, walk.column}, barrier);
+    if (has_tiles)
+      tma_load(group_tile(at), group_inputs[walk.reversed], {unit.row, token, unit.group, walk.column}, barrier);
     bulk_load(notes(at).run(), frames.listed(frame, run), sizeof(ListedRun), barrier);
   }
 
@@ -217,7 +223,7 @@ struct Boundaries {
         store_shared(notes(at).intake(slab).at(lane_token(i)), SplitFactor<bf16>::of(intake(i), intake(i + 1)));
       }
       if (lane_index() == 0) store_shared(notes(at).decay(slab), power_of_two(total));
-      if (run.end - run.begin < frame_tokens) {
+      if (run.end - run.begin < frame_tokens && load_shared<int>(notes(at).has_tiles()) != 0) {
         clear_outside<warp_size>(slab_tile(at, slab), run.begin, run.end, lane_index());
         if (slab == 0) clear_outside<warp_size>(group_tile(at), run.begin, run.end, lane_index());
         fence_shared_for_async();

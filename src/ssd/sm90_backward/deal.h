@@ -58,6 +58,10 @@ struct Deal {
   }
   [[nodiscard]] TEGULA_DEVICE int end_task(int block) const { return cuts_items ? first_task(block + 1) : tasks; }
 
+  [[nodiscard]] TEGULA_DEVICE bool is_idle(int block) const {
+    return cuts != nullptr && first_task(block) == first_task(block + 1);
+  }
+
   /// The tasks that a block passes over after each item.
   [[nodiscard]] TEGULA_DEVICE int gap() const { return cuts_items ? 0 : (blocks - 1) * item_tasks; }
 
@@ -156,15 +160,16 @@ struct AddParts {
     constexpr int in_flight = 8;
     Part::Quad totals = load_global(deal.part(deal.first_slot(first, item), columns).quads + quad);
     for (int next = first + 1; next <= last; next += in_flight) {
-      Part::Quad read[in_flight] = {};
+      Part::Quad read[in_flight];
+      TEGULA_UNROLL
+      for (int i = 0; i < in_flight; ++i)
+        read[i] = load_global(deal.part(smaller(next + i, last), columns).quads + quad);
       TEGULA_UNROLL
       for (int i = 0; i < in_flight; ++i) {
-        const int block = next + i;
-        const bool has_part = block <= last && deal.first_task(block) < deal.first_task(block + 1);
-        if (has_part) read[i] = load_global(deal.part(block, columns).quads + quad);
+        if (next + i > last || deal.is_idle(next + i)) continue;
+        TEGULA_UNROLL
+        for (int k = 0; k < 4; ++k) totals[k] += read[i][k];
       }
-      TEGULA_UNROLL
-      for (int i = 0; i < 4 * in_flight; ++i) totals[i % 4] += read[i / 4][i % 4];
     }
     return totals;
   }

@@ -151,11 +151,15 @@ struct Frames {
 /// The rows of a tile outside a run belong to other sequences. A zero weight would not stop their Inf or NaN.
 template <int Threads, class Tile>
 TEGULA_DEVICE void clear_outside(Tile tile, int begin, int end, int thread) {
-  constexpr int row_pieces = Tile::columns / 8;
+  using Piece = Vector<uint32_t, 4>;
+  constexpr int row_bytes = Tile::swizzle_bytes;  // In each panel. The swizzle keeps a row's pieces in it.
+  const int kept_bytes = (end - begin) * row_bytes;
   TEGULA_NO_UNROLL
-  for (int piece = thread; piece < (Tile::rows - end + begin) * row_pieces; piece += Threads) {
-    const int row = piece / row_pieces;
-    store_shared(tile.at(row < begin ? row : row - begin + end, piece % row_pieces * 8), Vector<uint32_t, 4>{});
+  for (int byte = thread * int{sizeof(Piece)}; byte < Tile::panel_stride - kept_bytes;
+       byte += Threads * sizeof(Piece)) {
+    const Shared piece = tile.base + (byte < begin * row_bytes ? byte : byte + kept_bytes);
+    TEGULA_UNROLL
+    for (int panel = 0; panel < Tile::bytes; panel += Tile::panel_stride) store_shared(piece + panel, Piece{});
   }
 }
 

@@ -10,7 +10,7 @@
 
 namespace tegula::ssd::sm90::backward {
 
-template <int State>
+template <int State, int... Channels>
 struct Gradients {
   static constexpr int threads = 3 * warpgroup_size;
 
@@ -27,7 +27,7 @@ struct Gradients {
     sync_block();
     wait_for_previous_grid();
     allow_next_grid();
-    if (shuffle(block.deal.end_task(block_index()) - block.deal.first_task(block_index()), 0) == 0) return;
+    if (shuffle(block.deal.is_idle(block_index()) ? 1 : 0, 0) != 0) return;
     if (warp < warpgroup_warps) {
       shrink_registers<feeder_registers>();
       if (warp == 0) Loader(block).run();
@@ -36,7 +36,7 @@ struct Gradients {
       if (warp == 3) Finisher(block).run();
     } else {
       grow_registers<half_registers>();
-      GroupHalf(block, warp / warpgroup_warps - 1).run();
+      GroupHalf<Block<State>, Channels...>(block, warp / warpgroup_warps - 1).run();
     }
   }
 };

@@ -6,7 +6,8 @@
 
 namespace tegula::ssd::sm90::backward {
 
-template <class Block>
+/// The slabs have at most `Channels` by turns.
+template <class Block, int... Channels>
 class GroupHalf {
  public:
   TEGULA_DEVICE GroupHalf(const Block& block, int which) : block_(block), which_(which) {}
@@ -21,11 +22,14 @@ class GroupHalf {
       const unsigned end = shuffle(turn + progress.slabs_left, 0);
       if (shuffle(shares_frame ? 1 : 0, 0) != 0) clear_other_runs(progress);
       write_dots();
-      FrameHalf<Block> half;
+      // ptxas would work this out anew for each use, but cannot see through the shuffle.
+      const int own_column = shuffle(scattered_index<ColumnMap<mask_square>>(), lane_index());
+      Sums half;
       TEGULA_NO_UNROLL
       do {
-        half.take_slab(turn, !block_.adds);
-      } while (++turn != end);
+        // A branch between two widths would make ptxas move the sums between registers.
+        (SlabHalf<Block, Channels>(half, own_column).take(turn++, !block_.adds), ...);
+      } while (turn != end);
       add_ddots(half);
       Block::group_freed()[group].arrive_warp();
       more = write_gradients(half, Block::stage_of(turn++));
@@ -33,7 +37,8 @@ class GroupHalf {
   }
 
  private:
-  using GroupSums = typename FrameHalf<Block>::GroupSums;
+  using Sums = HalfSums<Block::state>;
+  using GroupSums = typename Sums::GroupSums;
 
   TEGULA_DEVICE static void sync_halves() { sync_threads(Block::halves_barrier, 2 * warpgroup_size); }
 
@@ -68,7 +73,7 @@ class GroupHalf {
   }
 
   // ddots goes through the place of the dots, to be read the other way round.
-  TEGULA_DEVICE void add_ddots(FrameHalf<Block>& half) const {
+  TEGULA_DEVICE void add_ddots(Sums& half) const {
     Factor ddots;
     generate(ddots, [&](Row j, Column i) { return is_above_diagonal(j, i, 0) ? half.ddots(j, i) : 0; });
     store_strips(Block::own_dots(which_), ddots);
@@ -81,7 +86,7 @@ class GroupHalf {
   }
 
   // False after the block's last run.
-  TEGULA_DEVICE bool write_gradients(FrameHalf<Block>& half, Cursor at) const {
+  TEGULA_DEVICE bool write_gradients(Sums& half, Cursor at) const {
     Block::weighed().wait(at);
     const Progress run = Block::turn(at).progress();
     const int slot = shuffle(Block::turn(at).place().channel, 0);
@@ -104,7 +109,7 @@ class GroupHalf {
     }
   }
 
-  TEGULA_DEVICE void write_part(Part part, const FrameHalf<Block>& half, const Progress& run) const {
+  TEGULA_DEVICE void write_part(Part part, const Sums& half, const Progress& run) const {
     using Columns = typename GroupSums::Columns;
     constexpr int count = Block::state / mask_square;
     TEGULA_UNROLL

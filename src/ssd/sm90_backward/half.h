@@ -21,17 +21,26 @@
 
 namespace tegula::ssd::sm90::backward {
 
-template <class Block>
-class FrameHalf {
- public:
-  using GroupSums = Accumulator<half_tokens, Block::state, warpgroup_warps>;
+/// What a half sums over a run's slabs.
+template <int State>
+struct HalfSums {
+  using GroupSums = Accumulator<half_tokens, State, warpgroup_warps>;
 
   GroupSums db = {};
   GroupSums dc = {};
   Square ddots = {};  ///< Below the diagonal it holds nothing of use.
+};
 
-  /// `turn` counts the block's slabs. D counts only if `skips`.
-  TEGULA_DEVICE void take_slab(unsigned turn, bool skips) {
+/// For a slab that holds only zeros beyond its first `Channels`.
+template <class Block, int Channels>
+class SlabHalf {
+ public:
+  /// `own_column` is this lane's `scattered_index` in a strip.
+  TEGULA_DEVICE SlabHalf(HalfSums<Block::state>& sums, int own_column)
+      : db_(sums.db), dc_(sums.dc), ddots_(sums.ddots), own_column_(own_column) {}
+
+  /// `turn` counts the block's turns. D counts only if `skips`.
+  TEGULA_DEVICE void take(unsigned turn, bool skips) {
     // Found anew each time, or the compiler would keep all the addresses that follow from it in registers.
     const auto warp =
         static_cast<unsigned>(shuffle(static_cast<int>(static_cast<unsigned>(thread_index()) / warp_size), 0));
@@ -44,16 +53,25 @@ class FrameHalf {
     cross_halves(square, to_later);
 
     Factor mask;
-    weigh_own(mask, square, to_later);
-    find_dx(square, mask);
+    Slab slab;
+    weigh_own(mask, slab, square, to_later);
+    find_dx(slab, mask);
 
-    Factor dy;
-    write_dx(square, dy, skips);
-    read_state(square, dy);
+    SlabFactor dy;
+    write_dx(slab, dy, skips);
+    read_state(slab, dy);
     Block::done()[at_].arrive_warp();
   }
 
  private:
+  using Slab = Accumulator<half_tokens, Channels, warpgroup_warps>;
+  using SlabFactor = FactorOf<Channels>;
+
+  template <class Tile>
+  TEGULA_DEVICE static LeftColumns<Tile, Channels> filled(Tile tile) {
+    return {tile};
+  }
+
   // Below the diagonal a decay runs backwards, and grows. It meets a zero there, and only has to stay finite.
   static constexpr float largest_log_decay = 64;
 
@@ -116,21 +134,22 @@ class FrameHalf {
   TEGULA_DEVICE void cross_halves(Square& square, PerToken& to_later) {
     const Shared first_x = Block::x_tile(at_).base;
     const Shared second_dy = half_of(Block::dy_tile(at_), 1).base;
-    Factor factor;
-    load_strips(factor, own(Block::x_tile(at_)));
+    SlabFactor x;
+    load_strips(x, own(Block::x_tile(at_)));
     PerToken intake = decays_to(frame_tokens - 1);
     const PerToken step = steps();
-    start_product(square, HalfTile{which_ == 0 ? first_x : second_dy},
-                  transposed(HalfTile{which_ == 0 ? second_dy : first_x}), false);
+    start_product(square, filled(HalfTile{which_ == 0 ? first_x : second_dy}),
+                  transposed(filled(HalfTile{which_ == 0 ? second_dy : first_x})), false);
     for_each(intake, [&](Row row, float& value) { value *= step[row]; });
-    scale_rows(factor, intake);
-    start_product(db, factor, transposed(Block::gradient_tile(at_)));
+    scale_rows(x, intake);
+    start_product(db_, x, transposed(filled(Block::gradient_tile(at_))));
     commit_products();
 
     const PerToken across = per_row(values_of(Block::across(at_), which_));
     const StripInputs first = cross_inputs(0);
     PerToken sums = {};
-    wait_products(square, db);
+    Factor factor;
+    wait_products(square, db_);
     const auto load = [&](int index) { return cross_inputs(index); };
     for_each_strip(first, load, [&](int index, const StripInputs& inputs) {
       generate_strip(factor, index, [&](Row row, Column column) {
@@ -140,12 +159,12 @@ class FrameHalf {
       });
     });
 
-    start_product(square, own(Block::x_tile(at_)), transposed(own(Block::dy_tile(at_))), false);
+    start_product(square, filled(own(Block::x_tile(at_))), transposed(filled(own(Block::dy_tile(at_)))), false);
     if (which_ == 0) {
-      start_product(db, factor, half_of(Block::c_tile(), 1));
+      start_product(db_, factor, half_of(Block::c_tile(), 1));
       commit_products();
     } else {
-      start_product(dc, factor, half_of(Block::b_tile(), 0));
+      start_product(dc_, factor, half_of(Block::b_tile(), 0));
       commit_products();
     }
     const PerToken to_middle = decays_to(half_tokens - 1);
@@ -156,8 +175,8 @@ class FrameHalf {
     write_sums(Block::sums(at_).from_start(), sums);
   }
 
-  // Adds x x dy^T within the half to ddots, sums W both ways, and makes the mask dots * L.
-  TEGULA_DEVICE void weigh_own(Factor& mask, Square& products, PerToken& to_later) {
+  // Adds x x dy^T within the half to ddots, sums W both ways, makes the mask dots * L, and starts B x dS^T.
+  TEGULA_DEVICE void weigh_own(Factor& mask, Slab& dx, Square& products, PerToken& to_later) {
     const auto load = [&](int index) -> StripInputs {
       return {Strips(own_dots()).load(index), log_decays().template per_column<mask_square>(index)};
     };
@@ -165,7 +184,7 @@ class FrameHalf {
     const PerToken step = steps();
     StripInputs inputs = load(warp_);
     const TokenSums sums = Block::sums(at_);
-    wait_products(products, db, dc);
+    wait_products(products, db_, dc_);
     store_diagonal(own(sums.to_itself()), diagonal_of(products));
 
     // A warp skips the strips left of the diagonal. The branches also keep ptxas from putting work off, and spilling.
@@ -184,7 +203,7 @@ class FrameHalf {
           const float decay = power_of_two(fminf(inputs.columns[column] - earlier[j], largest_log_decay));
           const float masked = inputs.tile(j, column) * decay;
           const float stepped = products(j, i) * step[j];
-          ddots(j, i) += stepped * decay;
+          ddots_(j, i) += stepped * decay;
           arriving[index][column] += stepped * masked;
           to_later[j] += products(j, i) * masked;
           return masked;
@@ -195,7 +214,7 @@ class FrameHalf {
       set_strip(mask, index, strip);
     }
 
-    start_product(products, own(Block::b_tile()), Block::gradient_tile(at_), false);
+    start_product(dx, own(Block::b_tile()), filled(Block::gradient_tile(at_)), false);
     commit_products();
     in_order([&] {
       write_columns(strips - 1);
@@ -204,8 +223,8 @@ class FrameHalf {
   }
 
   // All of dx but the step, and what a token gives to itself. B x dS^T has been started.
-  TEGULA_DEVICE void find_dx(Square& dx, Factor& mask) {
-    Factor x;
+  TEGULA_DEVICE void find_dx(Slab& dx, Factor& mask) {
+    SlabFactor x;
     load_strips(x, own(Block::x_tile(at_)));
     const PerToken decay = decays_to(frame_tokens - 1);
     PerToken to_end = {};
@@ -219,7 +238,7 @@ class FrameHalf {
     // As a loop, the two masks share their registers.
     TEGULA_NO_UNROLL
     for (int half = which_;; ++half) {
-      start_product(dx, mask, half_of(Block::dy_tile(at_), half));
+      start_product(dx, mask, filled(half_of(Block::dy_tile(at_), half)));
       commit_products();
       if (half == which_) write_sums(Block::sums(at_).to_end(), to_end);
       wait_products(dx);
@@ -241,7 +260,7 @@ class FrameHalf {
   }
 
   // Leaves dy in registers.
-  TEGULA_DEVICE void write_dx(Square& dx, Factor& dy, bool skips) const {
+  TEGULA_DEVICE void write_dx(Slab& dx, SlabFactor& dy, bool skips) const {
     const PerToken step = steps();
     const float skip = skips ? load_shared<float>(Block::weights(at_).skip()) : 0;
     PerToken itself;
@@ -252,7 +271,7 @@ class FrameHalf {
     // Every warp's products read all of dy; only its own read its rows of x.
     if (which_ == 0) sync_threads(Block::half_barrier(0), warpgroup_size);
     TEGULA_UNROLL
-    for (int index = 0; index < strips; ++index) {
+    for (int index = 0; index < Channels / mask_square; ++index) {
       Strip rounded;
       generate(rounded, [&](Row row, Column column) {
         const Column channel = shifted<mask_square>(column, index);
@@ -263,35 +282,39 @@ class FrameHalf {
   }
 
   // All that involves S. `dy` is scaled in place.
-  TEGULA_DEVICE void read_state(Square& square, Factor& dy) {
-    const auto state = Block::state_tile(at_);
+  TEGULA_DEVICE void read_state(Slab& slab, SlabFactor& dy) {
+    const auto state = filled(Block::state_tile(at_));
     PerToken decay = per_row(log_decays());
     for_each(decay, [](Row, float& value) { value = power_of_two(value); });
-    start_product(square, own(Block::c_tile()), state, false);
+    start_product(slab, own(Block::c_tile()), state, false);
     commit_products();
     scale_rows(dy, decay);
-    start_product(dc, dy, transposed(state));
+    start_product(dc_, dy, transposed(state));
     commit_products();
     PerToken from_start = {};
-    wait_products<1>(square);
-    for_each(square, [&](Row row, Column column, float value) { from_start[row] += value * dy(row, column); });
+    wait_products<1>(slab);
+    for_each(slab, [&](Row row, Column column, float value) { from_start[row] += value * dy(row, column); });
 
     // The second half has one mask fewer to make, so it takes S . dS, as the trace of a product.
     if (which_ == 1) {
+      Square square;
       TEGULA_UNROLL
       for (int part = 0; part < Block::state / half_tokens; ++part) {
-        start_product(square, half_of(state, part), transposed(half_of(Block::gradient_tile(at_), part)), part > 0);
+        start_product(square, filled(half_of(Block::state_tile(at_), part)),
+                      transposed(filled(half_of(Block::gradient_tile(at_), part))), part > 0);
       }
       commit_products();
       wait_products(square);
       store_diagonal(Block::sums(at_).start_to_end(), diagonal_of(square));
     }
     write_sums(Block::sums(at_).from_start(), from_start, true);
-    wait_products(dc);
+    wait_products(dc_);
   }
 
-  // ptxas would work it out anew for each use, but cannot see through the shuffle.
-  int own_column_ = shuffle(scattered_index<ColumnMap<mask_square>>(), lane_index());
+  typename HalfSums<Block::state>::GroupSums& db_;
+  typename HalfSums<Block::state>::GroupSums& dc_;
+  Square& ddots_;
+  int own_column_;
   int which_ = 0;
   int warp_ = 0;  // In the half.
   Cursor at_;

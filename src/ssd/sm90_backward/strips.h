@@ -10,9 +10,11 @@ namespace tegula::ssd::sm90::backward {
 
 constexpr int strips = half_tokens / mask_square;
 
-using Square = Accumulator<half_tokens, half_tokens, warpgroup_warps>;  ///< Columns are tokens or channels.
-using Factor = Operand<bf16, half_tokens, half_tokens, warpgroup_warps>;
-using Strip = Operand<bf16, half_tokens, mask_square, warpgroup_warps>;
+using Square = Accumulator<half_tokens, half_tokens, warpgroup_warps>;
+template <int Columns>
+using FactorOf = Operand<bf16, half_tokens, Columns, warpgroup_warps>;
+using Factor = FactorOf<half_tokens>;
+using Strip = FactorOf<mask_square>;
 using PerToken = PerRow<half_tokens, warpgroup_warps>;
 
 template <class Tile>
@@ -76,7 +78,8 @@ TEGULA_DEVICE void for_each_strip(Inputs next, Load load, Visit visit) {
   }
 }
 
-TEGULA_DEVICE void set_strip(Factor& factor, int index, const Strip& strip) {
+template <int Columns>
+TEGULA_DEVICE void set_strip(FactorOf<Columns>& factor, int index, const Strip& strip) {
   TEGULA_UNROLL
   for (int word = 0; word < 4; ++word) factor.values[0][4 * index + word] = strip.values[0][word];
 }
@@ -88,10 +91,10 @@ TEGULA_DEVICE void generate_strip(Factor& factor, int index, Element element) {
   set_strip(factor, index, strip);
 }
 
-template <class Tile>
-TEGULA_DEVICE void load_strips(Factor& factor, Tile tile) {
+template <int Columns, class Tile>
+TEGULA_DEVICE void load_strips(FactorOf<Columns>& factor, Tile tile) {
   TEGULA_UNROLL
-  for (int index = 0; index < strips; ++index) set_strip(factor, index, Strips(tile).load(index));
+  for (int index = 0; index < Columns / mask_square; ++index) set_strip(factor, index, Strips(tile).load(index));
 }
 
 template <class Tile>
@@ -105,9 +108,10 @@ TEGULA_DEVICE void store_strips(Tile tile, const Factor& factor) {
   }
 }
 
-TEGULA_DEVICE void scale_rows(Factor& factor, const PerToken& scales) {
-  Factor::for_each<2>([&](Row row, Column column) {
-    uint32_t& pair = factor.values[0][Factor::index(row, column) / 2];
+template <int Columns>
+TEGULA_DEVICE void scale_rows(FactorOf<Columns>& factor, const PerToken& scales) {
+  FactorOf<Columns>::template for_each<2>([&](Row row, Column column) {
+    uint32_t& pair = factor.values[0][FactorOf<Columns>::index(row, column) / 2];
     pair = SplitFactor<bf16>::of(scales[row], scales[row]).times(pair);
   });
 }
