@@ -23,13 +23,13 @@ def test_any_number_of_multiprocessors(backend, emulator, multiprocessors, state
 
 
 @emulated_only
-@pytest.mark.parametrize("state", [8, 72, 136])
-def test_rounds(backend, emulator, state):
+@pytest.mark.parametrize(("state", "sequences"), [(8, 4), (72, None), (136, 4)])
+def test_rounds(backend, emulator, state, sequences):
     """A long row is taken in two rounds, which hand the state's gradient on."""
     emulator.set_multiprocessors(1)
     lengths = [500, 12, 900, 588]
     case = scan_inputs(backend, length=sum(lengths), heads=8, head_dim=8, state=state, groups=1)
-    check(with_gradients(case, len(lengths)) | {"cu_seqlens": starts(case, lengths)})
+    check(with_gradients(case, sequences) | {"cu_seqlens": starts(case, lengths)})
 
 
 @emulated_only

@@ -42,8 +42,7 @@ class SlabHalf {
   /// `turn` counts the block's turns. D counts only if `skips`.
   TEGULA_DEVICE void take(unsigned turn, bool skips) {
     // Found anew each time, or the compiler would keep all the addresses that follow from it in registers.
-    const auto warp =
-        static_cast<unsigned>(shuffle(static_cast<int>(static_cast<unsigned>(thread_index()) / warp_size), 0));
+    const unsigned warp = shuffle(static_cast<unsigned>(thread_index()) / warp_size, 0);
     which_ = static_cast<int>(warp / warpgroup_warps) - 1;
     warp_ = static_cast<int>(warp % warpgroup_warps);
     at_ = Block::stage_of(turn);

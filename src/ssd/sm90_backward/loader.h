@@ -116,7 +116,9 @@ class Loader {
     }
     tma_prefetch(block_.x, {place.row, place.token, place.head, 0});
     tma_prefetch(block_.dy, {place.row, place.token, place.head, 0});
-    for_each_state(place, run, [](auto, const auto& view, const auto& corner) { tma_prefetch(view, corner); });
+    for_each_state(place, run, [](auto, const auto& view, const auto& corner) {
+      if (corner[0] != no_entry) tma_prefetch(view, corner);
+    });
   }
 
   TEGULA_DEVICE void load_group(const Item& item, const Place& place, const Progress& progress) {
