@@ -13,6 +13,12 @@ namespace tegula::conv::inline TEGULA_CPU_LEVEL {
 
 constexpr int step_channels = 1024;  ///< Of a task, whose rows share the loads of the weights.
 
+inline void write_zeros(const cpu::Lines& out, int channels) {
+  for (int token = 0; token < out.count; ++token) {
+    for (int channel = 0; channel < channels; channel += lanes) out[token].store(channel, Floats{});
+  }
+}
+
 template <int Size, cpu::Known What>
 [[gnu::flatten]] void step_rows(const StepProblem& p, int first_row, int end_row, int first_channel) {
   using Channels = cpu::Channels<cpu::Known::nothing>;
@@ -35,9 +41,7 @@ template <int Size, cpu::Known What>
     const int slot = p.pool.slot_of(row);
     const cpu::Lines out = tokens_of(p.out, row);
     if (slot == no_slot) {
-      for (int token = 0; token < out.count; ++token) {
-        for (int channel = 0; channel < count; channel += lanes) out[token].store(channel, Floats{});
-      }
+      write_zeros(out, count);
       continue;
     }
     const Line states = states_of(slot);

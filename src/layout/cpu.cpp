@@ -220,7 +220,7 @@ class Regions {
   Regions(const Scaled& problem, bool whole_blocks) : p_(problem) {
     // A region is read twice, so one of tall blocks is narrow enough for the second cache.
     const int64_t widest = whole_blocks ? std::max<int64_t>(256, (1 << 16) / p_.rows.block / 64 * 64) : INT64_MAX;
-    const int elements = has_vector_blocks(p_) ? patch_bytes / p_.value_size() : patch_elements;
+    const int elements = has_vector_blocks(p_) && p_.value_size() == 2 ? 2 * patch_elements : patch_elements;
     region_ = patch_ = patch_shape({p_.rows.size, std::min(p_.columns.size, widest)}, p_.is_transposed(), elements);
     const auto fit = [](int64_t length, int64_t block) { return std::max(block, length / block * block); };
     if (whole_blocks) region_ = {fit(patch_.rows, p_.rows.block), fit(patch_.columns, p_.columns.block)};

@@ -36,11 +36,12 @@ template <class T>
 /// With `streams`, the target is aligned, and whole vectors are written past the caches.
 template <class Codes>
 [[gnu::always_inline]] inline void store_codes(std::byte* target, const Codes& codes, bool streams) {
-  if constexpr (sizeof codes >= sizeof(cpu::Words)) {
-    const auto vectors = std::bit_cast<std::array<cpu::Words, sizeof codes / sizeof(cpu::Words)>>(codes);
+  constexpr size_t vector_bytes = sizeof(cpu::Words);
+  if constexpr (sizeof codes >= vector_bytes) {
+    const auto vectors = std::bit_cast<std::array<cpu::Words, sizeof codes / vector_bytes>>(codes);
 #pragma GCC unroll 4
     for (size_t i = 0; i < vectors.size(); ++i) {
-      std::byte* place = target + i * sizeof(cpu::Words);
+      std::byte* place = target + i * vector_bytes;
       streams ? cpu::stream(place, vectors[i]) : static_cast<void>(std::memcpy(place, &vectors[i], sizeof vectors[i]));
     }
   } else {
