@@ -65,7 +65,7 @@ void copy_through(const Copy& copy, Patch to, Patch from, std::byte* buffer, boo
   }
   const bool is_direct = to.column_stride == copy.to_size && (has_long_rows || to.is_one_run());
   if (copy.from != copy.to) {
-    const Converter convert(copy);
+    const Converter convert(copy.from, copy.to);
     const Patch converted = is_direct ? to : dense(buffer, to, copy.to_size);
     for_each_row(converted, from, [&](std::byte* target, const std::byte* source, int64_t count) {
       convert(target, source, count, true, streams && is_direct);

@@ -49,68 +49,70 @@ template <class Codes>
   }
 }
 
-/// The codes of a group. Unsigned integers are copied.
+/// The codes of a group.
 template <class From, class To>
 [[gnu::always_inline]] inline auto convert_group(const std::byte* source) {
-  if constexpr (std::unsigned_integral<From>) {
-    return [&]<size_t... I>(std::index_sequence<I...>) {
-      return std::array{cpu::load_unaligned<cpu::Words>(source + I * sizeof(cpu::Words))...};
-    }(std::make_index_sequence<sizeof(From)>());
+  const auto part = [&](int i) { return cpu::decode_floats<From>(source + cpu::bytes_of<From>(i * cpu::lanes)); };
+  return cpu::encode<To>({part(0), part(1), part(2), part(3)});
+}
+
 #ifdef __AVX512BF16__
-  } else if constexpr (std::same_as<To, bf16> && (std::same_as<From, e4m3> || std::same_as<From, e5m2>)) {
-    const auto half = [&](int i) {
-      const auto bits = std::bit_cast<cpu::Shorts>(cpu::decode_words<cpu::Pair, From>(source + i * group / 2));
-      return bits == 0xffff ? cpu::Shorts{} + 0x7fff : bits;
-    };
-    return std::array{half(0), half(1)};
+template <class From, class To>
+  requires(std::same_as<From, e4m3> || std::same_as<From, e5m2>) && std::same_as<To, bf16>
+[[gnu::always_inline]] inline auto convert_group(const std::byte* source) {
+  const auto half = [&](int i) {
+    const auto bits = std::bit_cast<cpu::Shorts>(cpu::decode_words<cpu::Pair, From>(source + i * group / 2));
+    return bits == 0xffff ? cpu::Shorts{} + 0x7fff : bits;
+  };
+  return std::array{half(0), half(1)};
+}
 #endif
-  } else {
-    const auto part = [&](int i) { return cpu::decode_floats<From>(source + cpu::bytes_of<From>(i * cpu::lanes)); };
-    return cpu::encode<To>({part(0), part(1), part(2), part(3)});
+
+template <class From, class To>
+[[gnu::flatten]] void convert_groups(std::byte* target, const std::byte* source, int64_t groups, bool prefetches,
+                                     bool streams) {
+  for (; groups > 0; --groups, source += cpu::bytes_of<From>(group), target += cpu::bytes_of<To>(group)) {
+    if (prefetches) prefetch_group<From>(source, prefetch_bytes);
+    store_codes(target, convert_group<From, To>(source), streams);
   }
 }
 
-/// Rows of whole groups.
-struct Groups {
-  std::byte* target;
-  const std::byte* source;
-  int64_t count;  ///< In a row.
-  bool prefetches = false;
-  bool streams = false;  ///< Moves each row back to the start of its cache line, and writes it past the caches.
-  int rows = 1;
-  int64_t target_stride = 0;
-  int64_t source_stride = 0;
-};
-
+/// Writes rows of whole groups past the caches, each moved back to the start of its cache line in the target. All of
+/// this fits in registers, because a store to the stack would wait behind those.
 template <class From, class To>
-[[gnu::flatten]] void convert_groups(const Groups& groups) {
-  const Groups all = groups;
-  for (int row = 0; row < all.rows; ++row) {
-    std::byte* target = all.target + row * all.target_stride;
-    const size_t early = all.streams ? into_line(target) : 0;
-    const std::byte* source = all.source + row * all.source_stride - early * width_of<From> / width_of<To>;
-    target -= early;
-    for (int64_t i = 0; i < all.count; ++i, source += cpu::bytes_of<From>(group), target += cpu::bytes_of<To>(group)) {
-      if (all.prefetches) prefetch_group<From>(source, prefetch_bytes);
-      store_codes(target, convert_group<From, To>(source), all.streams);
+[[gnu::flatten]] void stream_groups(std::byte* target, const std::byte* source, int64_t target_stride,
+                                    int64_t source_stride, int rows, int64_t row_bytes) {
+  for (; rows > 0; --rows, target += target_stride, source += source_stride) {
+    const size_t early = into_line(target);
+    const std::byte* from = source - early * width_of<From> / width_of<To>;
+    std::byte* to = target - early;
+    for (const std::byte* end = to + row_bytes; to < end; to += cpu::bytes_of<To>(group)) {
+      store_codes(to, convert_group<From, To>(from), true);
+      from += cpu::bytes_of<From>(group);
     }
   }
 }
 
 class Converter {
  public:
-  /// A 4-bit format converts only to and from float32.
-  Converter(Format from, Format to) : from_width_(width(from)), to_width_(width(to)) { choose(from, to); }
-
-  explicit Converter(const Copy& copy) : from_width_(8 * copy.from_size), to_width_(8 * copy.to_size) {
-    if (copy.from != copy.to) {
-      choose(copy.from, copy.to);
-    } else {
-      with_size(copy.to_size, [&]<int Size>() { convert_ = convert_groups<Unsigned<Size>, Unsigned<Size>>; });
-    }
+  /// The formats differ, unless they are float32. One of 4 bits converts only to and from that.
+  Converter(Format from, Format to) : from_width_(width(from)), to_width_(width(to)) {
+    with_type(from, [&]<class From>(From /*type*/) {
+      with_type(to, [&]<class To>(To /*type*/) {
+        constexpr bool has_float = std::same_as<From, float> || std::same_as<To, float>;
+        constexpr bool are_whole_bytes = width_of<From> > 4 && width_of<To> > 4;
+        if constexpr (has_float || (are_whole_bytes && !std::same_as<From, To>)) {
+          convert_ = convert_groups<From, To>;
+          if constexpr (are_whole_bytes) stream_ = stream_groups<From, To>;
+        }
+      });
+    });
   }
 
-  void operator()(const Groups& groups) const { convert_(groups); }
+  /// As `stream_groups`.
+  [[gnu::always_inline]] void stream(Patch to, Patch from) const {
+    stream_(to.corner, from.corner, to.row_stride, from.row_stride, to.rows, to.columns * to.column_stride);
+  }
 
   /// Any number of values. With `prefetches`, memory further on is read soon. With `streams`, whole cache lines are
   /// written past the caches.
@@ -118,14 +120,14 @@ class Converter {
     const auto convert_part = [&](int64_t first, int64_t end, bool is_streamed) {
       const int64_t rest = end - (end - first) % group;
       if (rest > first) {
-        convert_({target + first * to_width_ / 8, source + first * from_width_ / 8, (rest - first) / group, prefetches,
-                  is_streamed});
+        convert_(target + first * to_width_ / 8, source + first * from_width_ / 8, (rest - first) / group, prefetches,
+                 is_streamed);
       }
       if (rest == end) return;
       std::byte padded[group * sizeof(float)] = {};
       std::byte codes[group * sizeof(float)];
       std::memcpy(padded, source + rest * from_width_ / 8, (end - rest) * from_width_ / 8);
-      convert_({codes, padded, 1});
+      convert_(codes, padded, 1, false, false);
       std::memcpy(target + rest * to_width_ / 8, codes, (end - rest) * to_width_ / 8);
     };
     const int64_t head = streams ? std::min<int64_t>(count, static_cast<int>(to_next_line(target)) * 8 / to_width_) : 0;
@@ -134,20 +136,10 @@ class Converter {
   }
 
  private:
-  void choose(Format from, Format to) {
-    with_type(from, [&]<class From>(From /*type*/) {
-      with_type(to, [&]<class To>(To /*type*/) {
-        constexpr bool has_float = std::same_as<From, float> || std::same_as<To, float>;
-        if constexpr (has_float || (width_of<From> > 4 && width_of<To> > 4 && !std::same_as<From, To>)) {
-          convert_ = convert_groups<From, To>;
-        }
-      });
-    });
-  }
-
   int from_width_;
   int to_width_;
-  void (*convert_)(const Groups&) = nullptr;
+  decltype(&convert_groups<float, float>) convert_ = nullptr;
+  decltype(&stream_groups<float, float>) stream_ = nullptr;
 };
 
 /// A `memcpy` that writes whole cache lines past the caches.

@@ -8,9 +8,6 @@
 
 namespace tegula::layout::inline TEGULA_CPU_LEVEL {
 
-template <int Size>
-using Unsigned = std::conditional_t<Size == 1, uint8_t, std::conditional_t<Size == 2, uint16_t, uint32_t>>;
-
 struct Shape {
   int64_t rows;
   int64_t columns;
@@ -67,7 +64,8 @@ void copy_elements(Patch to, Patch from) {
 /// sides are vectors of `Bytes`.
 template <int Size, int Bytes>
 struct Crosswise {
-  using Line = cpu::Vector<Unsigned<Size>, Bytes / Size>;
+  using Element = std::conditional_t<Size == 1, uint8_t, std::conditional_t<Size == 2, uint16_t, uint32_t>>;
+  using Line = cpu::Vector<Element, Bytes / Size>;
   using Pieces = cpu::Vector<uint64_t, Bytes / 8>;
 
   static constexpr int side = Bytes / Size;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 
 #include "layout/cpu_convert.h"
 #include "layout/cpu_patch.h"
@@ -75,7 +76,9 @@ class Traffic final : public Background {
     bool leaves_end;  ///< A cache line that a row ends in is left to the next strip.
   };
 
-  explicit Traffic(const Copy& copy) : copy_(copy), convert_(copy) {}
+  explicit Traffic(const Copy& copy) : copy_(copy) {
+    if (copy.from != copy.to) convert_.emplace(copy.from, copy.to);
+  }
 
   void look_ahead(Patch source) { ahead_ = Ahead(source); }
 
@@ -87,7 +90,7 @@ class Traffic final : public Background {
     const int64_t bytes = block.to.columns * block.to.column_stride;
     const bool is_aligned =
         into_line(block.to.corner) == 0 && (block.to.rows == 1 || block.to.row_stride % line_bytes == 0);
-    is_whole_lines_ = bytes % line_bytes == 0 && block.to.columns % group == 0 &&
+    is_whole_lines_ = bytes % line_bytes == 0 && (!convert_ || block.to.columns % group == 0) &&
                       (is_aligned || (block.has_margin && block.leaves_end));
   }
 
@@ -102,13 +105,25 @@ class Traffic final : public Background {
     if (rows == 0) return;
     const auto& [to, staged, has_margin, leaves_end] = block_;
     // Faster than the writes, because the next strip is begun before this one's last block is written.
-    ahead_.advance(int64_t{rows} * to.columns * copy_.from_size * 11 / 8);
-    if (is_whole_lines_) {
-      convert_({to.at(row_, 0), staged.at(row_, 0), to.columns / group, false, true, rows, to.row_stride,
-                staged.row_stride});
-      row_ += rows;
-    } else {
-      for (; rows > 0; --rows) write_row(row_++);
+    ahead_.advance(int64_t{rows} * to.columns * copy_.from_size * 5 / 4);
+    const int first = std::exchange(row_, row_ + rows);
+    if (!is_whole_lines_) {
+      for (int row = first; row < first + rows; ++row) write_row(row);
+      return;
+    }
+    const Patch target = to.part(first, 0, rows, to.columns);
+    const Patch source = staged.part(first, 0, rows, to.columns);
+    convert_ ? convert_->stream(target, source) : stream_lines(target, source);
+  }
+
+  // Each row moves back to the start of its cache line in the target.
+  [[gnu::always_inline]] static void stream_lines(Patch to, Patch from) {
+    const int64_t bytes = to.columns * to.column_stride;
+    for (int row = 0; row < to.rows; ++row) {
+      const int64_t early = into_line(to.at(row, 0));
+      for (int64_t i = -early; i < bytes - early; i += sizeof(cpu::Words)) {
+        cpu::stream(to.at(row, 0) + i, cpu::load_unaligned<cpu::Words>(from.at(row, 0) + i));
+      }
     }
   }
 
@@ -116,15 +131,15 @@ class Traffic final : public Background {
     const auto& [to, staged, has_margin, leaves_end] = block_;
     const int first = has_margin ? -static_cast<int>(into_line(to.at(row, 0))) / copy_.to_size : 0;
     const int end = to.columns - (leaves_end ? static_cast<int>(into_line(to.at(row, to.columns))) / copy_.to_size : 0);
-    if (copy_.from == copy_.to) {
-      stream_bytes(to.at(row, first), staged.at(row, first), int64_t{end - first} * copy_.to_size);
+    if (convert_) {
+      (*convert_)(to.at(row, first), staged.at(row, first), end - first, false, true);
     } else {
-      convert_(to.at(row, first), staged.at(row, first), end - first, false, true);
+      stream_bytes(to.at(row, first), staged.at(row, first), int64_t{end - first} * copy_.to_size);
     }
   }
 
   const Copy& copy_;
-  Converter convert_;
+  std::optional<Converter> convert_;
   Ahead ahead_;
   Block block_{};
   bool is_whole_lines_ = false;
@@ -145,8 +160,9 @@ class StreamedTransposition {
     const bool is_aligned = starts_rows_on_lines(copy);
     const int line_columns = line_bytes / copy.to_size;
     const int64_t values = block_bytes / copy.to_size;
-    const auto width = std::max<int64_t>({(is_aligned || copy.to_size == 1 ? 2 : 4) * line_columns, group,
-                                          values / matrix.rows / line_bytes * line_bytes});
+    const int lines = copy.to_size > 1 ? (is_aligned ? 2 : 4) : (copy.from_size == 1 ? 2 : 1);
+    const auto width =
+        std::max<int64_t>({int64_t{lines} * line_columns, group, values / matrix.rows / line_bytes * line_bytes});
     width_ = static_cast<int>(matrix.columns <= 4 * line_columns ? matrix.columns : std::min(width, matrix.columns));
     margin_ = is_aligned || width_ == matrix.columns ? 0 : line_columns;
     height_ = static_cast<int>(std::min(matrix.rows, round_up(ceil_div(values, width_), line_bytes / copy.from_size)));
