@@ -14,10 +14,12 @@ namespace {
 /// lane looks at one possible task, and the warp then does those that exist.
 ///
 /// The limit is a lone warp's latency. So lanes work apart until the end, and as much as can comes before the wait.
+/// Where rows are many, it is their instructions instead, and a task takes both `Sides`, the halves of the columns.
+template <int Sides>
 struct Combine {
   static constexpr int warps = 4;
   static constexpr int threads = warps * tile::warp_size;
-  static constexpr int blocks_per_multiprocessor = 6;
+  static constexpr int blocks_per_multiprocessor = Sides == 1 ? 6 : 4;
   static constexpr int run = 8;    ///< A lane's columns.
   static constexpr int depth = 4;  ///< Parts whose loads a lane has in flight.
   static constexpr int max_ways_log2 = 4;
@@ -28,6 +30,7 @@ struct Combine {
   Partials partials;
   Divider by_heads;
   Divider by_rows;
+  int way_parts;  ///< The most that a way takes, until there are no more ways.
   int most_ways_log2;
   int skew;  ///< Between the rows of a warp's tasks, which keeps the slices of one row on different warps.
 
@@ -51,7 +54,7 @@ struct Combine {
   struct Sums {
     Softmax softmax;
     float top = -infinity;
-    float values[run] = {};
+    float values[Sides * run] = {};
 
     TEGULA_DEVICE void raise(float base) {
       const float factor = softmax.raise(base);
@@ -60,9 +63,8 @@ struct Combine {
     }
   };
 
-  /// Each slice lies in one half of the columns.
   TEGULA_HOST_DEVICE static int slices(int width, int ways_log2) {
-    return 2 * static_cast<int>(ceil_div(static_cast<unsigned>(width / 2 << ways_log2), run * tile::warp_size));
+    return 2 / Sides * static_cast<int>(ceil_div(static_cast<unsigned>(width / 2 << ways_log2), run * tile::warp_size));
   }
 
   TEGULA_DEVICE void operator()() const {
@@ -125,7 +127,7 @@ struct Combine {
     Parts prefix = {};
     if (!alone && partials.homes > partials.rows && chain.has_prefix != 0)
       prefix = parts_of(tile::load_global(partials.chains + row + partials.rows));
-    return {row, slice, ways_log2(own.count + prefix.count), own, prefix, nullptr};
+    return {row, slice, ways_log2(larger(own.count, prefix.count)), own, prefix, nullptr};
   }
 
   [[nodiscard]] TEGULA_DEVICE Place place_of(int row) const {
@@ -137,7 +139,7 @@ struct Combine {
   [[nodiscard]] TEGULA_DEVICE int ways_log2(int parts) const {
     int log2 = 0;
     TEGULA_UNROLL
-    for (int i = 0; i < max_ways_log2; ++i) log2 += parts > depth << i ? 1 : 0;
+    for (int i = 0; i < max_ways_log2; ++i) log2 += parts > way_parts << i ? 1 : 0;
     return smaller(log2, most_ways_log2);
   }
 
@@ -156,15 +158,18 @@ struct Combine {
     return static_cast<int>((static_cast<unsigned>(tile::lane_index()) << task.ways_log2) / tile::warp_size);
   }
 
+  /// The first.
+  TEGULA_DEVICE static int side_of(const Task& task) { return Sides == 1 ? task.slice & 1 : 0; }
+
   /// Where this lane's run begins in its half of the columns. It may lie past the end.
   TEGULA_DEVICE static int start_of(const Task& task) {
     const int way_lanes = tile::warp_size >> task.ways_log2;
-    return ((task.slice >> 1) * way_lanes + (tile::lane_index() & (way_lanes - 1))) * run;
+    return ((task.slice >> (2 - Sides)) * way_lanes + (tile::lane_index() & (way_lanes - 1))) * run;
   }
 
   [[nodiscard]] TEGULA_DEVICE int column_of(const Task& task) const {
     const int half = partials.width / 2;
-    return (task.slice & 1) * half + smaller(start_of(task), half - run);
+    return side_of(task) * half + smaller(start_of(task), half - run);
   }
 
   [[nodiscard]] TEGULA_DEVICE Sums gather(const Task& task) const {
@@ -199,8 +204,12 @@ struct Combine {
       TEGULA_UNROLL
       for (float& value : sums.values) value += shuffle_xor(value, distance);
     }
-    if (way_of(task) == 0 && start_of(task) < partials.width / 2)
-      write(task.out + column_of(task), sums.values, sums.softmax.normalizer(sink) * value_scale);
+    const float normalizer = sums.softmax.normalizer(sink) * value_scale;
+    TEGULA_UNROLL
+    for (int side = 0; side < Sides; ++side) {
+      if (way_of(task) == 0 && start_of(task) < partials.width / 2)
+        write(task.out + column_of(task) + side * (partials.width >> 1), sums.values + side * run, normalizer);
+    }
     if (task.slice == 0) write_statistics(task.row, sums.softmax, sums.top);
   }
 
@@ -213,7 +222,7 @@ struct Combine {
     };
     const f16* later = partials.values(0) + column;
     Partials::Header headers[depth];
-    Run runs[depth];
+    Run runs[depth][Sides];
     TEGULA_UNROLL
     for (int turn = 0; turn < depth; ++turn) {
       if (turn >= turns) continue;
@@ -221,7 +230,9 @@ struct Combine {
       const f16* source =
           turn == 0 && slot < partials.rows ? task.out + column : later + int64_t{slot} * partials.width;
       headers[turn] = tile::load_global(partials.headers + slot);
-      runs[turn] = tile::load_global(reinterpret_cast<const Run*>(source));
+      TEGULA_UNROLL
+      for (int side = 0; side < Sides; ++side)
+        runs[turn][side] = tile::load_global(reinterpret_cast<const Run*>(source + side * (partials.width >> 1)));
     }
     if (partials.tops != nullptr) {
       TEGULA_NO_UNROLL
@@ -234,13 +245,18 @@ struct Combine {
     sums.raise(base);
     TEGULA_UNROLL
     for (int turn = 0; turn < depth; ++turn) {
+      if (turn >= turns) continue;
       const Partials::Header& header = headers[turn];
-      const float scale = (task.slice & 1) != 0 ? header.scales[1] : header.scales[0];
-      if (turn < turns) add_run(sums.values, runs[turn], sums.softmax.add(header.softmax) * scale);
+      const float weight = sums.softmax.add(header.softmax);
+      TEGULA_UNROLL
+      for (int side = 0; side < Sides; ++side) {
+        const float scale = side_of(task) + side != 0 ? header.scales[1] : header.scales[0];
+        add_run(sums.values + side * run, runs[turn][side], weight * scale);
+      }
     }
   }
 
-  TEGULA_DEVICE static void add_run(float (&sums)[run], const Run& values, float weight) {
+  TEGULA_DEVICE static void add_run(float* sums, const Run& values, float weight) {
     TEGULA_UNROLL
     for (int pair = 0; pair < run / 2; ++pair) {
       const FloatPair found = unpack<f16>(values[pair]);
@@ -249,7 +265,7 @@ struct Combine {
     }
   }
 
-  TEGULA_DEVICE void write(f16* target, const float (&sums)[run], float normalizer) const {
+  TEGULA_DEVICE void write(f16* target, const float* sums, float normalizer) const {
     Run result;
     TEGULA_UNROLL
     for (int i = 0; i < run / 2; ++i) {
@@ -267,35 +283,48 @@ struct Combine {
   }
 };
 
+/// Launches a warp for each likely task, up to so many blocks on a multiprocessor.
+template <int Sides>
+void launch_sides(const Split& split, const Plan& plan, const Resources& resources, int layers) {
+  using Kernel = Combine<Sides>;
+  const Problem& problem = split.problem;
+  const int64_t rows = split.partials.rows;
+  const int64_t layer = int64_t{resources.device.multiprocessors} * Kernel::warps;
+  const int way_parts = Sides * Kernel::depth;
+  const auto slices = [&](int ways_log2) { return Kernel::slices(split.partials.width, ways_log2); };
+
+  const int most_parts = std::min(plan.gangs, ceil_div(plan.max_length, tile_keys) + 1);
+  int ways_log2 = problem.batch_invariant ? 2 : 0;
+  while (!problem.batch_invariant && ways_log2 < Kernel::max_ways_log2 && way_parts << ways_log2 < most_parts &&
+         rows * slices(ways_log2 + 1) <= layers * layer * tile::warp_size) {
+    ++ways_log2;
+  }
+
+  const int64_t extra = plan.shares_prefixes || problem.batch_invariant ? 4 * rows : 0;
+  const int64_t parts = std::min(most_parts * rows, int64_t{plan.blocks} * plan.team.block_rows + extra);
+  const int64_t likely = slices(0) * std::max(std::min(rows, parts), ceil_div(3 * parts, 2 * Kernel::depth));
+  const int64_t warps = std::max(std::min(likely, layers * layer), ceil_div(rows * slices(ways_log2), tile::warp_size));
+  const int skew = rows > warps ? static_cast<int>(warps / slices(ways_log2)) : 0;
+  tile::launch(Kernel{problem, split.partials, Divider(problem.heads), Divider(rows), way_parts, ways_log2, skew},
+               {.blocks = ceil_div(warps, Kernel::warps), .stream = resources.stream, .overlap_previous = true});
+}
+
 }  // namespace
 
 /// The partials' width is a multiple of 16. Under batch invariance, the order of a row's sums depends only on its own
 /// number of parts.
-void launch_combine(const Split& split, const Plan& plan, const Resources& resources, bool beside) {
-  const Problem& problem = split.problem;
-  const Partials& partials = split.partials;
-  const int64_t rows = partials.rows;
-  const int64_t layer = int64_t{resources.device.multiprocessors} * Combine::warps;
-  const int64_t room = layer * Combine::blocks_per_multiprocessor;
-  const auto tasks = [&](int ways_log2) { return rows * Combine::slices(partials.width, ways_log2); };
+void launch_combine(const Split& split, const Plan& plan, const Resources& resources, int free_registers) {
+  const int64_t rows = split.partials.rows;
+  const int64_t layer = int64_t{resources.device.multiprocessors} * Combine<1>::warps;
 
-  const int most_parts = std::min(plan.gangs, ceil_div(plan.max_length, tile_keys) + 1);
-  int ways_log2 = problem.batch_invariant ? 2 : 0;
-  while (!problem.batch_invariant && ways_log2 < Combine::max_ways_log2 && Combine::depth << ways_log2 < most_parts &&
-         tasks(ways_log2 + 1) <= room * tile::warp_size) {
-    ++ways_log2;
+  // Blocks that wait beside the decode's let the next call start early, which outweighs a few tasks in a row.
+  if (rows < layer || split.problem.batch_invariant) {
+    const bool beside = free_registers > 0 && rows < layer;
+    launch_sides<1>(split, plan, resources, beside ? 2 : Combine<1>::blocks_per_multiprocessor);
+  } else {
+    const bool beside = free_registers >= 512 / Combine<2>::blocks_per_multiprocessor && rows <= 4 * layer;
+    launch_sides<2>(split, plan, resources, beside ? 1 : Combine<2>::blocks_per_multiprocessor);
   }
-
-  // A warp for each task that is likely to exist; or if they are few enough, only warps that fit beside the decode.
-  const int64_t extra = plan.shares_prefixes || problem.batch_invariant ? 4 * rows : 0;
-  const int64_t parts = std::min(most_parts * rows, int64_t{plan.blocks} * plan.team.block_rows + extra);
-  const int64_t likely =
-      Combine::slices(partials.width, 0) * std::max(std::min(rows, parts), ceil_div(3 * parts, 2 * Combine::depth));
-  const int64_t warps = std::max(std::min(likely, beside && likely <= 10 * layer ? 2 * layer : room),
-                                 ceil_div(tasks(ways_log2), tile::warp_size));
-  const int skew = rows > warps ? static_cast<int>(warps / Combine::slices(partials.width, ways_log2)) : 0;
-  tile::launch(Combine{problem, partials, Divider(problem.heads), Divider(rows), ways_log2, skew},
-               {.blocks = ceil_div(warps, Combine::warps), .stream = resources.stream, .overlap_previous = true});
 }
 
 }  // namespace tegula::mla

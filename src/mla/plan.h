@@ -42,11 +42,6 @@ inline Plan make_plan(const Problem& problem, const Team& team, int resident, st
   plan.gangs = choose_gangs(resident / gang, requests);
   plan.max_length = problem.most_keys();
 
-  // Where requests are known to be equal and gangs to begin with their slabs, no gang has more pieces than another.
-  const bool equal =
-      problem.sparse ? problem.lists[0].lengths == nullptr && problem.lists[1].lengths == nullptr : problem.batch == 1;
-  if (equal && plan.gangs % requests == 0) plan.team.slab_cost = 0;
-
   // A line must stay shorter than 2^31, whatever the lengths are.
   const int64_t token_slabs = int64_t{problem.kv_heads} * ceil_div(problem.group(), plan.team.slab_rows.divisor());
   int64_t tokens = INT32_MAX / (token_slabs * (ceil_div(plan.max_length, tile_keys) + 1 + plan.team.slab_cost));
@@ -89,18 +84,25 @@ inline Split make_split(const Problem& problem, const Plan& plan, int first_toke
       .fraction = gang_fraction(plan.gangs),
       .first_token = first_token,
       .end_token = first_token + tokens,
+      .even_gangs = 0,
       .max_length = plan.max_length,
       .even_slabs = 0,
+      .by_even_gangs = {},
       .by_kv_heads = Divider(problem.kv_heads),
       .by_request_rows = Divider(int64_t{problem.request_queries()} * problem.group())};
   if (!problem.ragged() && tokens == problem.tokens())
     split.even_slabs = split.slabs(problem.request_queries() * problem.group(), plan.team);
+  const int requests = problem.requests();
+  if (split.even_slabs == 1 && requests > 0 && requests <= 32 && plan.gangs % requests == 0) {
+    split.even_gangs = plan.gangs / requests;
+    split.by_even_gangs = Divider(split.even_gangs);
+  }
 
   split.partials.place(workspace, static_cast<bool>(problem.max_scores));
   return split;
 }
 
-/// Follows each launch of a decode kernel. With `beside`, that leaves room for two blocks on each multiprocessor.
-void launch_combine(const Split& split, const Plan& plan, const Resources& resources, bool beside = false);
+/// Follows each launch of a decode kernel, which leaves `free_registers` for each of 128 more threads.
+void launch_combine(const Split& split, const Plan& plan, const Resources& resources, int free_registers = 0);
 
 }  // namespace tegula::mla

@@ -91,7 +91,10 @@ size_t workspace(const Problem& problem, const DeviceInfo& device) {
 
 void run(const Problem& problem, const Resources& resources) {
   const Plan plan = make_plan(problem, resources.device.multiprocessors);
-  if (problem.format != CacheFormat::plain) return launch_coded(problem, plan, resources);
+  if (problem.format != CacheFormat::plain) {
+    launch_coded(problem, plan, resources);
+    return;
+  }
   with_half_type(problem.out.dtype, [&]<class T>() {
     (problem.value_width == 512 ? launch_plain<T, 512> : launch_plain<T, 256>)(problem, plan, resources);
   });

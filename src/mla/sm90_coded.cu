@@ -37,7 +37,10 @@ void launch_format(const Problem& problem, const Plan& plan, const Resources& re
 }  // namespace
 
 void launch_coded(const Problem& problem, const Plan& plan, const Resources& resources) {
-  if (problem.fp8_queries()) return launch_format<cache::E4m3, true>(problem, plan, resources);
+  if (problem.fp8_queries()) {
+    launch_format<cache::E4m3, true>(problem, plan, resources);
+    return;
+  }
   with_cache_format(problem.format, [&]<class Format>() {
     if constexpr (Narrow<typename Format::Code>) launch_format<Format>(problem, plan, resources);
   });

@@ -78,8 +78,10 @@ struct Split {
   uint64_t fraction;  ///< `gang_fraction` of those.
   int first_token;
   int end_token;
+  int even_gangs;  ///< For each of up to 32 requests of one slab, if they divide the gangs; otherwise 0.
   int max_length;  ///< That a row of the page table allows.
   int even_slabs;  ///< Of each request, if all have the same rows in this launch; otherwise 0.
+  Divider by_even_gangs;
   Divider by_kv_heads;
   Divider by_request_rows;  ///< For each KV head, when queries are not ragged.
 
@@ -175,9 +177,9 @@ TEGULA_DEVICE Share choose_stretch(const Split& split, Costs totals) {
   uint64_t fraction = split.fraction;
   bool of_prefix = false;
   if (prefix_total > 0) {
-    // The last pairs of blocks take the prefixes. Each block of a pair needs a third longer for a tile than others do.
+    // The last pairs of blocks take the prefixes. Each block of a pair needs a sixth longer for a tile than others do.
     const int pairs = tile::block_count() / 2;
-    const float work = 2.6F * static_cast<float>(prefix_total);
+    const float work = 2.3F * static_cast<float>(prefix_total);
     const float part = quick_divide(work, work + static_cast<float>(total));
     const int prefix_pairs = within(static_cast<int>(rintf(part * static_cast<float>(pairs))), 1, pairs - 1);
     gangs = 2 * (pairs - prefix_pairs);
@@ -197,6 +199,16 @@ TEGULA_DEVICE Share choose_stretch(const Split& split, Costs totals) {
   return {0, edge(gang), edge(gang + 1), of_prefix ? 1 : 0};
 }
 
+/// Where all requests have one cost, each gets gangs of its own. Then no gang has a second piece to be paid for.
+TEGULA_DEVICE Share even_share(const Split& split, int cost) {
+  const auto [item, place] = split.by_even_gangs.divide(split.own_team.gang.quotient(tile::block_index()));
+  const int start = split.own_team.slab_cost;
+  const auto [each, more] = split.by_even_gangs.divide(cost - start);
+  const auto edge = [&, each = each, more = more](int index) { return start + index * each + smaller(index, more); };
+  const bool idle = edge(place) == edge(place + 1);
+  return {item, idle ? 0 : edge(place), idle ? 0 : edge(place + 1), 0};
+}
+
 template <int Threads>
 constexpr int share_scratch_bytes = sizeof(Share) + Threads / tile::warp_size * sizeof(Costs);
 
@@ -214,6 +226,7 @@ TEGULA_DEVICE Share find_share(const Split& split, int thread, tile::Shared scra
 
   Costs own = 0;
   Costs before = 0;
+  bool even = false;
   if (own_warp < warps) {
     TEGULA_NO_UNROLL
     for (int index = first; index < end; ++index) {
@@ -221,6 +234,8 @@ TEGULA_DEVICE Share find_share(const Split& split, int thread, tile::Shared scra
     }
     before = prefix_sum(own) - own;
     if (lane_index() == warp_size - 1) warp_totals.store(own_warp, before + own);
+    const Costs firsts = shuffle(own, 0);
+    even = ballot(thread < batch && own != firsts) == 0 && firsts >> 32 == 0 && split.even_gangs > 0;
   }
   sync();
 
@@ -234,8 +249,10 @@ TEGULA_DEVICE Share find_share(const Split& split, int thread, tile::Shared scra
     const Share stretch = choose_stretch(split, totals);
     const int shift = 32 * stretch.of_prefix;
     auto skipped = static_cast<uint32_t>(stretch.begin) - static_cast<uint32_t>(before >> shift);
-    if (stretch.begin >= stretch.end) {
-      if (first == 0) store_shared(scratch, Share{batch, 0, 0, stretch.of_prefix});
+    if (even || stretch.begin >= stretch.end) {
+      Share share{batch, 0, 0, stretch.of_prefix};
+      if (even) share = even_share(split, static_cast<int>(own));
+      if (first == 0) store_shared(scratch, share);
     } else if (skipped < static_cast<uint32_t>(own >> shift)) {
       int index = first;
       TEGULA_NO_UNROLL

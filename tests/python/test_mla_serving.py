@@ -23,6 +23,13 @@ def test_any_number_of_multiprocessors(emulator, multiprocessors, heads):
     check(make_call("cpu", [0, 500, 3, 3, 130], heads=heads, widths=SMALL, sinks=True), ["sm90", "gpu"])
 
 
+@pytest.mark.parametrize("options", [{}, {"batch_invariant": True}])
+@pytest.mark.parametrize("lengths", [[450, 500], [100, 70], [450, 380]])
+def test_equal_requests_get_gangs_of_their_own(emulator, lengths, options):
+    emulator.set_multiprocessors(6)
+    check(make_call("cpu", lengths), [None, "gpu"], **options)
+
+
 def test_one_long_request_among_many(emulator):
     emulator.set_multiprocessors(40)
     check(make_call("cpu", [1] * 9 + [2600] + [1] * 11, heads=2, widths=SMALL), ["sm90", "gpu"])

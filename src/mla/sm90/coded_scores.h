@@ -139,7 +139,7 @@ class Scorer {
   TEGULA_DEVICE static int rope_exponent(const Rope& rope, Row key) {
     uint32_t peaks = 0;
     rope.template for_each<2>([&](Row row, Column column) {
-      if (row.slot == key.slot) peaks = larger_magnitudes(peaks, rope.values[0][rope.index(row, column) / 2]);
+      if (row.slot == key.slot) peaks = larger_magnitudes(peaks, rope.values[0][Rope::index(row, column) / 2]);
     });
     return peak_exponent(peaks);
   }
@@ -198,7 +198,7 @@ class Scorer {
     ByteOperand<e4m3, tile_keys, 3 * chunk_columns, warpgroup_warps> codes[2];
     TEGULA_UNROLL
     for (int third = 0; third < 3; ++third) {
-      const int column = third * codes[0].columns;
+      const int column = third * 3 * chunk_columns;
       if (third == 2) wait_products<1>();
       load(codes[third % 2], Loop::keys(at_), 0, column);
       start_product(scores, codes[third % 2],

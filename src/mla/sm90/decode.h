@@ -74,7 +74,7 @@ void launch_decode(const Problem& problem, const Plan& plan, const typename Fami
                     .cluster = decode.clustered() ? 2 : 1,
                     .stream = resources.stream,
                     .overlap_previous = true});
-    launch_combine(decode.split, plan, resources, !decode.heavy);
+    launch_combine(decode.split, plan, resources, 512 - 4 * Decode<Family>::register_cap);
   }
 }
 

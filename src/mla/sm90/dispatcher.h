@@ -22,8 +22,12 @@ class Dispatcher {
         wait_for_previous_grid();
         forget_cached_loads();
       }
-      walker = Walker(
-          find_share<warpgroup_size>(split_, group_thread(), Control::scratch(), [] { sync_group(loader_group); }));
+      const Share share =
+          find_share<warpgroup_size>(split_, group_thread(), Control::scratch(), [] { sync_group(loader_group); });
+      // With a long share, the next call gains most from an early start. With a short one, the combining kernel gains
+      // most from finding this call's chains.
+      if (!rehearsal && share.end - share.begin > 24 && split_.own_team.block_rows <= light_rows) allow_next_grid();
+      walker = Walker(share);
       piece = walker.next(split_);
       if (!rehearsal) break;
       if (piece.of_prefix == 0) prefetch(loader, piece);
@@ -40,7 +44,7 @@ class Dispatcher {
       loader.load(piece, at);
       piece = members_done > 0 ? load_record<Piece>(Control::bundle()) : walker.next(split_);
     }
-    allow_next_grid();  // No sooner, so that the combining kernel finds this call's chains when it starts.
+    allow_next_grid();
     loader.drain();
   }
 
@@ -62,12 +66,14 @@ class Dispatcher {
   }
 
   template <class Loader>
-  TEGULA_DEVICE static void prefetch(const Loader& loader, const Piece& piece) {
+  TEGULA_DEVICE void prefetch(const Loader& loader, const Piece& piece) const {
+    const Team& team = split_.own_team;
+    const int member = team.gang.divide(block_index()).remainder;  // A gang's blocks take turns.
     loader.prefetch_queries(piece);
     TEGULA_NO_UNROLL
     for (int tile = 0; tile < smaller(piece.tiles, loader.rehearsed_tiles()); ++tile) {
       if (ballot(Control::inputs_ready().is_over(0)) != 0) break;  // Loading is quicker now.
-      loader.prefetch_keys(piece, piece.first_tile + tile);
+      if (team.gang.divide(tile).remainder == member) loader.prefetch_keys(piece, piece.first_tile + tile);
     }
   }
 
