@@ -136,17 +136,43 @@ template <class Narrower, class V>
   return shuffle(std::bit_cast<Result>(a), std::bit_cast<Result>(b), [](int i) { return 2 * i; });
 }
 
+#ifdef __AVX2__
 #ifdef __AVX512F__
+#define TEGULA_WIDE(name) _mm512_##name
+#else
+#define TEGULA_WIDE(name) _mm256_##name
+#endif
+using Native = Vector<long long, lanes / 2>;  // NOLINT(google-runtime-int): what the intrinsics take.
+
 /// The elements of two vectors in half their width, with saturation. Pieces of 8 bytes come from each in turn.
 template <class V>
 [[gnu::always_inline]] inline auto squeeze(V a, V b) {
-  const auto first = std::bit_cast<__m512i>(a);
-  const auto second = std::bit_cast<__m512i>(b);
+  const auto first = std::bit_cast<Native>(a);
+  const auto second = std::bit_cast<Native>(b);
   if constexpr (sizeof(a[0]) == 4) {
-    return std::bit_cast<Vector<int16_t, 2 * lanes>>(_mm512_packs_epi32(first, second));
+    return std::bit_cast<Vector<int16_t, 2 * lanes>>(TEGULA_WIDE(packs_epi32)(first, second));
   } else {
-    return std::bit_cast<Vector<int8_t, 4 * lanes>>(_mm512_packs_epi16(first, second));
+    return std::bit_cast<Vector<int8_t, 4 * lanes>>(TEGULA_WIDE(packs_epi16)(first, second));
   }
+}
+
+[[gnu::always_inline]] inline Floats magnitude_up_to(Floats values, float most) {
+#ifdef __AVX512F__
+  constexpr int lesser_magnitude = 0xa;
+  return _mm512_maskz_range_ps(0xffff, values, broadcast(most), lesser_magnitude);
+#else
+  return _mm256_min_ps(std::bit_cast<Floats>(std::bit_cast<Words>(values) & 0x7fffffff), broadcast(most));
+#endif
+}
+
+[[gnu::always_inline]] inline bool has_nan(const Floats (&values)[4]) {
+#ifdef __AVX512F__
+  const auto nan = [&](int i) { return _mm512_cmpunord_ps_mask(values[i], values[i + 1]); };
+  return _kortestz_mask16_u8(nan(0), nan(2)) == 0;
+#else
+  const auto nan = [&](int i) { return _mm256_cmp_ps(values[i], values[i + 1], _CMP_UNORD_Q); };
+  return _mm256_movemask_ps(_mm256_or_ps(nan(0), nan(2))) != 0;
+#endif
 }
 
 /// `T::encode` in half the instructions, for values that are not NaN. The codes are in the order that `squeeze` leaves.
@@ -159,13 +185,12 @@ template <class T>
     constexpr int lowest_exponent = 128 - T::bias;
     // The rounded sum has the exponent in its upper half, and counts last places in its lower half.
     const auto magnitude = [&](int i) {
-      constexpr int lesser_magnitude = 0xa;
-      const Floats clamped = _mm512_maskz_range_ps(0xffff, values[i], broadcast(T::max), lesser_magnitude);
+      const Floats clamped = magnitude_up_to(values[i], T::max);
       const auto exponent = std::bit_cast<Integers>(clamped) & 0x7f800000;
       const auto lowest = broadcast(lowest_exponent << 23);
       const Floats sum = std::bit_cast<Floats>(exponent > lowest ? exponent : lowest) * float{1 << dropped} + clamped;
       return std::bit_cast<Integers>(
-          _mm512_madd_epi16(std::bit_cast<__m512i>(sum), _mm512_set1_epi32(1 << 16 | 1 << spare)));
+          TEGULA_WIDE(madd_epi16)(std::bit_cast<Native>(sum), TEGULA_WIDE(set1_epi32)(1 << 16 | 1 << spare)));
     };
     const auto half = [&](int i) {
       return (squeeze(magnitude(i), magnitude(i + 1)) - ((lowest_exponent + dropped) << 7)) >> spare;
@@ -178,28 +203,28 @@ template <class T>
   } else {
     return bytes([&](int i) {
              const Floats clamped = max(min(values[i], broadcast(T::max)), broadcast(-T::max - 1));
-             return std::bit_cast<Integers>(_mm512_maskz_cvtps_epi32(0xffff, clamped));
+             return std::bit_cast<Integers>(clamped + 0x1.8p23F) - std::bit_cast<int32_t>(0x1.8p23F);
            }) &
            static_cast<int8_t>(2 * T::sign - 1);
   }
 }
+#undef TEGULA_WIDE
 #endif
 
 /// The codes of four vectors of values, each in a byte.
 template <class T>
 [[gnu::always_inline]] inline Words encode_bytes(const Floats (&values)[4]) {
   const auto code = [&](int i) { return encode_narrow<T>(values[i]); };
-#ifdef __AVX512F__
-  const auto nan = [&](int i) { return _mm512_cmpunord_ps_mask(values[i], values[i + 1]); };
+#ifdef __AVX2__
   const auto signed_code = [&](int i) { return std::bit_cast<Integers>(code(i) << 24) >> 24; };
   Words mixed;
-  if (_kortestz_mask16_u8(nan(0), nan(2)) != 0) [[likely]] {
+  if (!has_nan(values)) [[likely]] {
     mixed = std::bit_cast<Words>(encode_numbers<T>(values));
   } else {
     mixed =
         std::bit_cast<Words>(squeeze(squeeze(signed_code(0), signed_code(1)), squeeze(signed_code(2), signed_code(3))));
   }
-  return shuffle(mixed, mixed, [](int i) { return i % 4 * 4 + i / 4; });
+  return shuffle(mixed, mixed, [](int i) { return i % (lanes / 4) * 4 + i / (lanes / 4); });
 #else
   return std::bit_cast<Words>(
       low_halves<uint8_t>(low_halves<uint16_t>(code(0), code(1)), low_halves<uint16_t>(code(2), code(3))));

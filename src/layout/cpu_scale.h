@@ -137,16 +137,22 @@ struct Rescale {
 
 /// Quotients past 2^127, which every code saturates at, may differ from the scalar rule's.
 [[gnu::always_inline]] inline cpu::Floats apply(const Unscale& unscale, cpu::Floats values) {
-#ifdef __AVX512F__
+#ifdef __AVX2__
   static_assert(sizeof unscale == 2 * sizeof(float));
   const auto* members = reinterpret_cast<const float*>(&unscale);
   const float scale = members[0];
   const float reciprocal = members[1];
   const cpu::Floats guess = values * reciprocal;
+#ifdef __AVX512F__
   const cpu::Floats remainder = _mm512_fmsub_ps(guess, cpu::broadcast(scale), values);
   constexpr int keeps_infinities = 0x110000;
   return _mm512_fixupimm_ps(_mm512_fnmadd_ps(remainder, cpu::broadcast(reciprocal), guess), guess,
                             _mm512_set1_epi32(keeps_infinities), 0);
+#else
+  const cpu::Floats remainder = _mm256_fmsub_ps(guess, cpu::broadcast(scale), values);
+  const cpu::Floats corrected = _mm256_fnmadd_ps(remainder, cpu::broadcast(reciprocal), guess);
+  return (std::bit_cast<cpu::Integers>(guess) & 0x7fffffff) == 0x7f800000 ? guess : corrected;
+#endif
 #else
   auto each = std::bit_cast<std::array<float, cpu::lanes> >(values);
 #pragma GCC unroll 1
