@@ -112,7 +112,7 @@ def _emulated_library(pytestconfig):
     name = "_emulated_cdna" if pytestconfig.option.chip else "_emulated"
     path = Path(importlib.util.find_spec("tegula._native").origin).resolve().with_name(f"{name}.so")
     if not path.exists():
-        pytest.skip(f"needs the build target tegula{name}")
+        (pytest.fail if pytestconfig.option.chip else pytest.skip)(f"needs the build target tegula{name}")
     return Emulator(path)
 
 
