@@ -1,5 +1,4 @@
-// What dt makes of a head's tokens. One warp works it out for itself, several chunks at a time, since the chain from
-// the load through the shuffles takes as long for four chunks as for one.
+// What dt makes of a head's tokens.
 #pragma once
 
 #include "tegula/tile/tile.h"
@@ -11,9 +10,9 @@ namespace tegula::ssd::portable {
 constexpr int square = 16;  ///< The side of the smallest register tile.
 constexpr int chunk = 2 * square;
 
-/// Arrays in shared memory, with an entry for each token. c is the running sum of log2 decays from its chunk's start.
+/// Rings in shared memory, with an entry for each token. c is the running sum of log2 decays from its chunk's start.
 struct Weights {
-  static constexpr int tokens = 4 * chunk;
+  static constexpr int tokens = 8 * chunk;
   static constexpr int bytes = 3 * tokens * sizeof(float);
 
   tile::SharedArray<float> steps;  ///< d
@@ -23,39 +22,41 @@ struct Weights {
   /// d * 2^(c[31] - c): how much of a token is in the state at its chunk's end.
   [[nodiscard]] TEGULA_DEVICE tile::SharedArray<float> intakes() const { return steps.from(2 * tokens); }
 
-  [[nodiscard]] TEGULA_DEVICE Weights from(int token) const { return {steps.from(token)}; }
+  [[nodiscard]] TEGULA_DEVICE Weights from(unsigned token) const { return {steps.from(token % tokens)}; }
+};
 
-  /// Fills the arrays for the tokens from `first` on. Those from `end` on have no step, and so no decay.
-  TEGULA_DEVICE void fill(const Problem& p, int row, int head, int first, int end) const {
-    constexpr int run = tokens / tile::warp_size;
+/// One warp's work on the weights of two chunks. It loads their dt long before it needs it.
+class Weigher {
+ public:
+  static constexpr int tokens = 2 * chunk;
+
+  /// `start` is the offset of the head's first token.
+  TEGULA_DEVICE void load(const View<3>& dt, int64_t start, int first, int end) {
+    const auto load_as = [&]<class Bits>(const Bits* data) {
+      TEGULA_UNROLL
+      for (int i = 0; i < run; ++i) {
+        const unsigned token = smaller(first + tile::lane_index() * run + i, end - 1);
+        dt_[i] = tile::load_global(data + start + dt.offset(0, token));
+      }
+    };
+    dt.dtype == DType::f32 ? load_as(dt.at<uint32_t>()) : load_as(dt.at<uint16_t>());
+  }
+
+  /// Tokens past `count` have no step, and so no decay.
+  TEGULA_DEVICE void write(Weights target, const Problem& p, float a, float bias, int count) const {
     constexpr int chunk_lanes = chunk / run;
     using Run = tile::Vector<float, run>;
     const int lane = tile::lane_index();
-    const int own = first + lane * run;
-
-    uint32_t dt[run];
-    const int64_t start = p.dt.offset(row, 0, head);
-    const auto load = [&]<class Bits>(const Bits* data) {
-      TEGULA_UNROLL
-      for (int i = 0; i < run; ++i) {
-        const Bits* address = data + start + p.dt.offset(0, smaller(own + i, end - 1));
-        dt[i] = tile::load_global(address);
-        if (end - own > tokens + i) tile::prefetch_global(address + p.dt.offset(0, tokens));
-      }
-    };
-    p.dt.dtype == DType::f32 ? load(p.dt.at<uint32_t>()) : load(p.dt.at<uint16_t>());
-    const uint32_t a_bits = p.A.load_bits(head);
-    const float bias = p.dt_bias ? p.dt_bias.load(head) : 0.0F;
-    const float a = p.A.widen(a_bits);
 
     Run step;
     Run sum;
     float total = 0;
     TEGULA_UNROLL
     for (int i = 0; i < run; ++i) {
-      const float any_step = p.step_rule(p.dt.widen(dt[i]) + bias);
-      step[i] = own + i < end ? any_step : 0.0F;
-      total += own + i < end ? log2_decay(any_step, a) : 0.0F;
+      const float any_step = p.step_rule(p.dt.widen(dt_[i]) + bias);
+      const bool exists = lane * run + i < count;
+      step[i] = exists ? any_step : 0.0F;
+      total += exists ? log2_decay(any_step, a) : 0.0F;
       sum[i] = total;
     }
     float before = 0;  // The sum over the chunk's lanes below this one.
@@ -72,10 +73,15 @@ struct Weights {
       sum[i] += before;
       intake[i] = step[i] * power_of_two(total - sum[i]);
     }
-    tile::store_shared(steps.at(lane * run), step);
-    tile::store_shared(sums().at(lane * run), sum);
-    tile::store_shared(intakes().at(lane * run), intake);
+    tile::store_shared(target.steps.at(lane * run), step);
+    tile::store_shared(target.sums().at(lane * run), sum);
+    tile::store_shared(target.intakes().at(lane * run), intake);
   }
+
+ private:
+  static constexpr int run = tokens / tile::warp_size;
+
+  uint32_t dt_[run];
 };
 
 }  // namespace tegula::ssd::portable
