@@ -89,7 +89,7 @@ Plan fastest_plan(const Problem& problem, const DeviceInfo& device) {
   int form = 0;
   while (forms[form].state_size != size) ++form;
   Plan best(problem, device.multiprocessors, form);
-  while (++form < std::ssize(forms) && forms[form].state_size == size) {
+  for (++form; form < std::ssize(forms) && forms[form].state_size == size; ++form) {
     const Plan plan(problem, device.multiprocessors, form);
     if (plan.time < best.time) best = plan;
   }

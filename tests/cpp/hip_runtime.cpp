@@ -40,7 +40,7 @@ hipError_t hipSetDevice(int device) {
 
 hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int device) {
   if (device >= std::ssize(chips)) return hipErrorInvalidDevice;
-  std::strncpy(properties->gcnArchName, chips[device], sizeof(properties->gcnArchName));
+  std::strncpy(properties->gcnArchName, chips[device], sizeof(properties->gcnArchName) - 1);
   properties->multiProcessorCount = 104;
   properties->sharedMemPerBlock = 64 << 10;
   return hipSuccess;
