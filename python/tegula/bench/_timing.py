@@ -80,4 +80,7 @@ def _time_graph(calls: Sequence[Callable[[], object]], device: torch.device) -> 
                 graph.replay()
                 mark.record()
             torch.cuda.synchronize()
+
+            # A peer's caught exception can keep this frame alive, and a graph that is collected spoils a later capture.
+            graph.reset()
     return [1e3 * start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
