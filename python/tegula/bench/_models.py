@@ -213,7 +213,12 @@ def _decoder(job: _Job, model: Any) -> Callable[[], object]:
     tokens = torch.randint(1024, (job.batch, 1), device=device)
     starts = torch.arange(job.batch, device=device)[:, None] * (job.length // (2 * job.batch))
 
+    # Each step starts from the same keys, because cuDNN's attention makes a new plan for every length that it meets.
+    prompts = [(x, x.keys, x.values) for x in cache.layers if getattr(x, "keys", None) is not None]
+
     def step() -> object:
+        for attention, keys, values in prompts:
+            attention.keys, attention.values = keys, values
         if job.phase == "padded-decode":
             options["attention_mask"] = torch.arange(cache.get_seq_length() + 1, device=device) >= starts
         return model(tokens, use_cache=True, **options)
