@@ -26,7 +26,7 @@ class Dispatcher {
           find_share<warpgroup_size>(split_, group_thread(), Control::scratch(), [] { sync_group(loader_group); });
       // With a long share, the next call gains most from an early start. With a short one, the combining kernel gains
       // most from finding this call's chains.
-      if (!rehearsal && share.end - share.begin > 24 && split_.own_team.block_rows <= light_rows) allow_next_grid();
+      if (!rehearsal && share.end - share.begin > 6 && split_.own_team.block_rows <= light_rows) allow_next_grid();
       walker = Walker(share);
       piece = walker.next(split_);
       if (!rehearsal) break;
