@@ -21,16 +21,19 @@ constexpr int most_forward_part = 64;
 // Which part and which channels each thread takes.
 template <class Channels>
 struct Walkers {
-  int columns;
+  int used;
+  int columns;  ///< In whole warps: two parts in one would meet sequences' edges at different times, and take turns.
   int parts;
 
   /// As many parts as fill the device once.
   Walkers(const Problem& p, const DeviceInfo& device, int resident_blocks)
-      : columns(p.channels / Channels::width),
+      : used(p.channels / Channels::width),
+        columns(used < tile::warp_size ? used : round_up(used, tile::warp_size)),
         parts(std::min(ceil_div(p.tokens(), least_part),
                        std::max(1, device.multiprocessors * resident_blocks * block_threads / columns))) {}
 
   [[nodiscard]] int64_t blocks() const { return ceil_div(int64_t{parts} * columns, block_threads); }
+  [[nodiscard]] TEGULA_DEVICE bool has_work() const { return part() < parts && thread() % columns < used; }
   [[nodiscard]] TEGULA_DEVICE int part() const { return static_cast<int>(thread() / columns); }
   [[nodiscard]] TEGULA_DEVICE Channels channels() const {
     return {static_cast<int>(thread() % columns) * Channels::width};
@@ -52,7 +55,7 @@ struct Forward {
   TEGULA_DEVICE void operator()() const {
     const int part = walkers.part();
     const Channels at = walkers.channels();
-    if (part < walkers.parts) Walk<Channels>(taps_of(p, at, is_dense), at).forward(p, part, walkers.parts);
+    if (walkers.has_work()) Walk<Channels>(taps_of(p, at, is_dense), at).forward(p, part, walkers.parts);
   }
 };
 
@@ -67,7 +70,7 @@ struct Backward {
 
   TEGULA_DEVICE void operator()() const {
     const int part = walkers.part();
-    if (part < walkers.parts) Walk<Channels>(p, walkers.channels()).backward(p, part, sums);
+    if (walkers.has_work()) Walk<Channels>(p, walkers.channels()).backward(p, part, sums);
   }
 };
 
