@@ -85,6 +85,7 @@ inline Split make_split(const Problem& problem, const Plan& plan, int first_toke
       .first_token = first_token,
       .end_token = first_token + tokens,
       .even_gangs = 0,
+      .known_even = false,
       .max_length = plan.max_length,
       .even_slabs = 0,
       .by_even_gangs = {},
@@ -96,6 +97,8 @@ inline Split make_split(const Problem& problem, const Plan& plan, int first_toke
   if (split.even_slabs == 1 && requests > 0 && requests <= 32 && plan.gangs % requests == 0) {
     split.even_gangs = plan.gangs / requests;
     split.by_even_gangs = Divider(split.even_gangs);
+    split.known_even = problem.batch == 1 ||
+                       (problem.sparse && problem.lists[0].lengths == nullptr && problem.lists[1].lengths == nullptr);
   }
 
   split.partials.place(workspace, static_cast<bool>(problem.max_scores));

@@ -78,9 +78,10 @@ struct Split {
   uint64_t fraction;  ///< `gang_fraction` of those.
   int first_token;
   int end_token;
-  int even_gangs;  ///< For each of up to 32 requests of one slab, if they divide the gangs; otherwise 0.
-  int max_length;  ///< That a row of the page table allows.
-  int even_slabs;  ///< Of each request, if all have the same rows in this launch; otherwise 0.
+  int even_gangs;   ///< For each of up to 32 requests of one slab, if they divide the gangs; otherwise 0.
+  bool known_even;  ///< Whether that holds, and the shapes show that the requests are equal.
+  int max_length;   ///< That a row of the page table allows.
+  int even_slabs;   ///< Of each request, if all have the same rows in this launch; otherwise 0.
   Divider by_even_gangs;
   Divider by_kv_heads;
   Divider by_request_rows;  ///< For each KV head, when queries are not ragged.
@@ -216,6 +217,7 @@ constexpr int share_scratch_bytes = sizeof(Share) + Threads / tile::warp_size * 
 template <int Threads, class Sync>
 TEGULA_DEVICE Share find_share(const Split& split, int thread, tile::Shared scratch, Sync sync) {
   using namespace tile;
+  if (split.known_even) return even_share(split, shuffle(static_cast<int>(split.cost(0, false)), 0));
   const SharedArray<Costs> warp_totals{scratch + sizeof(Share)};
   const int batch = split.problem.requests();
   const int run = ceil_div(batch, Threads);
