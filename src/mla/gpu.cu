@@ -50,11 +50,6 @@ struct Decode {
   }
 };
 
-bool is_aligned(const View<4>& view) {
-  const int64_t strides = (view.strides[0] | view.strides[1] | view.strides[2]) * size_of(view.dtype);
-  return (reinterpret_cast<intptr_t>(view.data) | strides) % 16 == 0;
-}
-
 bool can_cut(const Problem& problem) {
   return problem.value_width <= window_latent && problem.value_width % 16 == 0 && is_aligned(problem.out);
 }

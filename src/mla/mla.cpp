@@ -210,7 +210,7 @@ Problem read_problem(const MlaDecode& call) {
   read_queries(call, check, axes, problem);
   read_cache(call, check, problem);
   problem.pages = read_pages(call, check, problem.batch);
-  if (axes.sparse) read_lists(call, check, axes, problem);
+  read_lists(call, check, axes, problem);
   read_scoring(call, check, axes, problem);
   if (call.schedule) problem.schedule = read_schedule(check("schedule", *call.schedule), *call.schedule, problem.batch);
   return problem;

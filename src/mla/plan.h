@@ -11,6 +11,12 @@ namespace tegula::mla {
 /// Bounds the workspace under batch invariance.
 constexpr int invariant_slots = 1 << 17;
 
+/// Whether every row of a view starts on a multiple of 16 bytes.
+inline bool is_aligned(const View<4>& view) {
+  const int64_t strides = (view.strides[0] | view.strides[1] | view.strides[2]) * size_of(view.dtype);
+  return (reinterpret_cast<intptr_t>(view.data) | strides) % 16 == 0;
+}
+
 struct Plan {
   Team team;
   Team prefix_team;

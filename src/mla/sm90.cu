@@ -61,27 +61,19 @@ void launch_plain(const Problem& problem, const Plan& plan, const Resources& res
   }
 }
 
-/// Whether every row of a view starts on a multiple of 16 bytes.
-bool is_aligned(const View<4>& view, int stride_bytes) {
-  const int64_t strides = (view.strides[0] | view.strides[1] | view.strides[2]) * stride_bytes;
-  return (reinterpret_cast<uintptr_t>(view.data) | strides) % 16 == 0;
-}
-
 bool supports(const Problem& problem, const DeviceInfo& device) {
   if (device.capability != 90 || problem.heads > 1 << 11 || problem.tokens() * problem.heads >= 1 << 28 ||
-      !is_aligned(problem.out, 2)) {
+      !is_aligned(problem.out)) {
     return false;
   }
   if (problem.format == CacheFormat::plain) {
     return (problem.value_width == 512 || problem.value_width == 256) && problem.rope_width <= rope_columns &&
            problem.rope_width % 8 == 0 && Parts<bf16>::of_queries(problem).suit_tma() &&
-           Parts<bf16>::of_cache(problem).suit_tma() && is_aligned(problem.extra, 2);
+           Parts<bf16>::of_cache(problem).suit_tma() && is_aligned(problem.extra);
   }
-  const int q_bytes = problem.fp8_queries() ? 1 : 2;
   return problem.value_width == 512 && (problem.rope_width == 0 || problem.rope_width == rope_columns) &&
-         is_aligned(problem.q_latent, q_bytes) && is_aligned(problem.q_rope, q_bytes) &&
-         (has_scales(problem) ||
-          (is_aligned(problem.latent, 1) && is_aligned(problem.rope, 1) && is_aligned(problem.extra, 1)));
+         is_aligned(problem.q_latent) && is_aligned(problem.q_rope) &&
+         (has_scales(problem) || (is_aligned(problem.latent) && is_aligned(problem.rope) && is_aligned(problem.extra)));
 }
 
 size_t workspace(const Problem& problem, const DeviceInfo& device) {

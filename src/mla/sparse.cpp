@@ -57,6 +57,7 @@ void check_kind(const MlaDecode& call) {
 }
 
 void read_lists(const MlaDecode& call, const Checker& check, const QueryAxes& axes, Problem& problem) {
+  if (!call.indices) return;
   problem.lists[0] =
       read_list(check, axes, {"cache", "indices", "topk_length"}, call.cache, *call.indices, call.topk_length);
   if (!call.extra_cache || !call.extra_indices) return;
