@@ -94,7 +94,7 @@ TEGULA_HOST_DEVICE uint32_t top_rank(const Run& run) {
   TEGULA_UNROLL
   for (const float value : run) {
     const auto bits = std::bit_cast<uint32_t>(value);
-    top = larger(top, bits << 1 | bits >> 31);
+    top = larger(top, bits << 1 | bits >> 31);  // NOLINT(modernize-use-std-bit): see count_bits.
   }
   return top;
 }
