@@ -1,6 +1,7 @@
 // What dt makes of a head's tokens.
 #pragma once
 
+#include "tegula/math/integer.h"
 #include "tegula/tile/tile.h"
 
 #include "ssd/problem.h"

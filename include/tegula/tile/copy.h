@@ -1,9 +1,6 @@
 // Tiles moved between global and shared memory by the threads themselves.
 #pragma once
 
-#include <bit>
-
-#include "tegula/math/integer.h"
 #include "tegula/tile/global.h"
 #include "tegula/tile/map.h"
 #include "tegula/tile/shared.h"
@@ -67,29 +64,6 @@ TEGULA_DEVICE void load_async(Tile target, Window<T> source, int thread) {
     const int count = source.inside(row, column, Bytes / sizeof(T));
     copy_async<Bytes, Fetch>(target.at(row, column), count > 0 ? source.at(row, column) : source.corner,
                              count * sizeof(T));
-  });
-#endif
-}
-
-/// The same for rows that lie anywhere. `row_at(row)` points to a row's `columns` elements, or is null for a row of
-/// zeros. Only some lanes may call it, so it has no shuffles.
-template <int Threads, int Bytes = 16, int Fetch = 128, class Tile, class RowAt>
-TEGULA_DEVICE void gather_async(Tile target, RowAt row_at, int columns, int thread) {
-  constexpr int size = sizeof(typename Tile::Element);
-  static_assert(sizeof(*row_at(0)) == size, "a copy cannot change the size of an element");
-#if TEGULA_CDNA
-  detail::gather_direct<Threads, Bytes>(target, row_at, columns, thread);
-#else
-  // A thread looks a row up once, and takes the same piece of each of its panels, if those are whole cache lines.
-  constexpr int span = Tile::panel_columns * size >= 128 ? Tile::panel_columns : Tile::columns;
-  TileMap<Tile::rows, span, Threads, 1, Bytes / size>::for_each(thread, [&](int row, int first, int /*turn*/) {
-    const auto source = reinterpret_cast<uintptr_t>(row_at(row));
-    TEGULA_UNROLL
-    for (int left = 0; left < Tile::columns; left += span) {
-      const int count = source == 0 ? 0 : within(columns - first - left, 0, Bytes / size);
-      const Shared place = target.at(row, first) + static_cast<int>(target.at(0, left).address - target.base.address);
-      copy_async<Bytes, Fetch>(place, std::bit_cast<const void*>(source + first * size + left * size), count * size);
-    }
   });
 #endif
 }

@@ -1,6 +1,8 @@
 // Tiles whose rows lie anywhere in global memory.
 #pragma once
 
+#include <bit>
+
 #include "tegula/tile/copy.h"
 
 namespace tegula::tile {

@@ -1,4 +1,6 @@
 // Moves between shared memory and registers. Each takes a 64 x 32 part of a 128 x 128 tile, and has no bank conflicts.
+#include "tegula/math/integer.h"
+
 #include "harness.h"
 
 namespace tegula::tile {
