@@ -34,11 +34,4 @@ class Strips {
   Shared first_;
 };
 
-/// The first columns of a shared tile, as a factor of a product. Unlike a `part`, they may end inside a panel.
-template <class Tile, int Columns>
-struct LeftColumns : Tile {
-  static_assert(Columns <= Tile::columns, "a part must fit in its tile");
-  static constexpr int columns = Columns;
-};
-
 }  // namespace tegula::tile

@@ -30,7 +30,7 @@ TEGULA_DEVICE MatrixDescriptor describe(Tile tile, int outer, int k) {
   constexpr bool exchanged = !SummedAlongRow && Tile::swizzle_bytes == 16;
   const MatrixDescriptor corner(tile.base, exchanged ? eight_rows : Tile::panel_stride,
                                 exchanged ? Tile::panel_stride : eight_rows, Tile::swizzle_bytes);
-  return corner + (SummedAlongRow ? Tile::plain_offset(outer, k) : Tile::plain_offset(k, outer));
+  return corner + (SummedAlongRow ? tile.plain_offset(outer, k) : tile.plain_offset(k, outer));
 }
 
 template <class Tile>
@@ -43,6 +43,28 @@ TEGULA_DEVICE void pin(Tile& tile) {
 }
 
 }  // namespace detail
+
+/// A part of a shared tile, as a factor of a product. Unlike with `part`, all sections of a tile share one descriptor,
+/// to which a constant corner adds a constant.
+template <class Tile, int Rows, int Columns>
+struct Section : Tile {
+  static_assert(Rows <= Tile::rows && Columns <= Tile::columns, "a part must fit in its tile");
+  static constexpr int rows = Rows;
+  static constexpr int columns = Columns;
+
+  int top;
+  int left;
+
+  [[nodiscard]] TEGULA_DEVICE int plain_offset(int row, int column) const {
+    return Tile::plain_offset(top + row, left + column);
+  }
+};
+
+/// The corner is at multiples of 16, or of 32 along rows of bytes.
+template <int Rows, int Columns, class Tile>
+TEGULA_DEVICE Section<Tile, Rows, Columns> section(Tile tile, int top = 0, int left = 0) {
+  return {tile, top, left};
+}
 
 /// Starts sums = a x b, or sums += a x b, in a warpgroup. `b` is a shared tile, plain or transposed; `a` is one too,
 /// or an operand in registers. Nothing that it uses may be touched until `wait_products` has covered it.

@@ -67,8 +67,8 @@ class SlabHalf {
   using SlabFactor = FactorOf<Channels>;
 
   template <class Tile>
-  TEGULA_DEVICE static LeftColumns<Tile, Channels> filled(Tile tile) {
-    return {tile};
+  TEGULA_DEVICE static auto filled(Tile tile) {
+    return section<Tile::rows, Channels>(tile);
   }
 
   // Below the diagonal a decay runs backwards, and grows. It meets a zero there, and only has to stay finite.
@@ -107,7 +107,7 @@ class SlabHalf {
   }
 
   TEGULA_DEVICE void write_sums(SharedArray<float> target, PerToken sums, bool adds = false) const {
-    const Scattered sum = scatter_sums(sums);
+    const Scattered sum = scatter(sums, Sum{});
     if (sum.is_first_copy) own(target).store(sum.index, adds ? own(target).load(sum.index) + sum.value : sum.value);
   }
 
@@ -190,7 +190,7 @@ class SlabHalf {
     PerColumn<mask_square> arriving[strips] = {};
     const SharedArray<float> from_earlier{arch::opaque(sums.from_earlier(which_, warp_).base)};
     const auto write_columns = [&](int index) {
-      const Scattered sum = scatter_sums(arriving[index], own_column_);
+      const Scattered sum = scatter(arriving[index], Sum{}, own_column_);
       if (index >= warp_) from_earlier.store(index * mask_square + sum.index, sum.value);
     };
     TEGULA_UNROLL

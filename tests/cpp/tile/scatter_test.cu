@@ -19,8 +19,8 @@ struct ScatteredSums {
       rows[row] += source[row * 16 + column];
       columns[column] += source[row * 16 + column];
     });
-    const Scattered row = scatter_sums(rows);
-    const Scattered column = scatter_sums(columns);
+    const Scattered row = scatter(rows, Sum{});
+    const Scattered column = scatter(columns, Sum{});
     if (row.is_first_copy) out[row.index] = row.value;
     if (column.is_first_copy) out[16 + column.index] = column.value;
   }

@@ -35,6 +35,27 @@ TEST_F(KernelTest, NamedBarriersOrderSomeWarps) {
   for (int i = 0; i < warp_size; ++i) EXPECT_EQ(out[i], 7 * (warp_size - 1 - i) + 1);
 }
 
+// In round r, only thread r votes yes. The last round has no such thread.
+struct Poll {
+  static constexpr int voters = 2 * warp_size;
+  static constexpr int threads = voters + warp_size;
+
+  int* yeses;
+
+  TEGULA_DEVICE void operator()() const {
+    if (thread_index() >= voters) return;
+    int count = 0;
+    for (int round = 0; round <= voters; ++round) count += any_of_threads(2, voters, thread_index() == round) ? 1 : 0;
+    store_global(yeses + thread_index(), count);
+  }
+};
+
+TEST_F(KernelTest, NamedBarriersTellAllOfOneVote) {
+  const Buffer<int> yeses(Poll::voters);
+  run(Poll{yeses.data()});
+  for (const int count : yeses) EXPECT_EQ(count, Poll::voters);
+}
+
 // Each block writes to the next one's memory and arrives at its barrier, then reads what the one after that received.
 struct Neighbours {
   static constexpr int threads = warp_size;

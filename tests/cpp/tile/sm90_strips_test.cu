@@ -21,8 +21,8 @@ struct StripMoves {
     fill_tile<threads>(tile, source);
 
     Accumulator<64, 64, warpgroup_warps> sums;
-    const LeftColumns<Tile, 32> left{tile};
-    start_product(sums, left, transposed(left), false);
+    const auto middle = section<64, 32>(tile, 0, 16);
+    start_product(sums, middle, transposed(middle), false);
     commit_products();
     wait_products(sums);
     for_each(sums, [&](int row, int column, float value) { product[row * 64 + column] = value; });
@@ -39,7 +39,7 @@ TEST_F(KernelTest, StripsMoveAndMultiply) {
   run(StripMoves{source.data(), product.data(), reversed.data()}, {.shared_bytes = 2 * StripMoves::Tile::bytes});
   for (int i = 0; i < 4096; ++i) {
     float expected = 0;
-    for (int k = 0; k < 32; ++k) expected += to_float(source[i / 64 * 64 + k]) * to_float(source[i % 64 * 64 + k]);
+    for (int k = 16; k < 48; ++k) expected += to_float(source[i / 64 * 64 + k]) * to_float(source[i % 64 * 64 + k]);
     ASSERT_EQ(product[i], expected) << i;
     ASSERT_EQ(to_float(reversed[i]), to_float(source[i ^ 48])) << i;
   }

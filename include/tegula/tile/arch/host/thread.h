@@ -91,6 +91,14 @@ inline uint64_t ballot(bool vote) {
   return votes;
 }
 
+#if !TEGULA_CDNA
+inline bool any_of_threads(int name, int threads, bool vote) {
+  host::NamedArrival arrival{name, threads, true, ballot(vote) != 0};
+  host::converge(host::named_barrier, &arrival, name);
+  return ballot(arrival.vote) != 0;
+}
+#endif
+
 inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   const uint64_t bytes = uint64_t{high} << 32 | low;
   uint32_t result = 0;

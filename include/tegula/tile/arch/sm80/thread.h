@@ -22,6 +22,16 @@ TEGULA_DEVICE void arrive_threads(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
+/// `sync_threads`, which also returns whether any of those threads voted yes.
+TEGULA_DEVICE bool any_of_threads(int name, int threads, bool vote) {
+  int any = vote ? 1 : 0;
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p;}"
+               : "+r"(any)
+               : "r"(name), "r"(threads)
+               : "memory");
+  return any != 0;
+}
+
 // Every lane of the warp takes part in these. T is an integer or a float of 32 or 64 bits.
 template <class T>
 TEGULA_DEVICE T shuffle(T value, int lane) {

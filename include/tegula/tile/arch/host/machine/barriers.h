@@ -6,25 +6,28 @@
 
 namespace tegula::tile::host {
 
-inline void settle(Block& block, NamedBarrier& barrier) {
-  if (barrier.arrived == 0 || barrier.arrived < (barrier.expected > 0 ? barrier.expected : block.live_warps)) return;
-  for (Warp* warp : barrier.waiting) {
-    warp->known.merge(barrier.gathered);
-    wake(*warp, warp->live);
-  }
-  barrier.waiting.clear();
-  barrier.arrived = 0;
-  barrier.gathered = {};
-}
-
 struct NamedArrival {
   int name;
   int threads;  ///< 0 for the whole block.
   bool waits;
+  bool vote = false;  ///< The warp's. Its first lane gets back whether any warp's was yes.
 };
 
+inline void settle(Block& block, NamedBarrier& barrier) {
+  if (barrier.arrived == 0 || barrier.arrived < (barrier.expected > 0 ? barrier.expected : block.live_warps)) return;
+  for (Warp* warp : barrier.waiting) {
+    warp->known.merge(barrier.gathered);
+    first_operands<NamedArrival>(*warp).vote = barrier.any;
+    wake(*warp, warp->live);
+  }
+  barrier.waiting.clear();
+  barrier.arrived = 0;
+  barrier.any = false;
+  barrier.gathered = {};
+}
+
 inline bool arrive_named(Warp& warp) {
-  const auto [name, threads, waits] = first_operands<NamedArrival>(warp);
+  const auto [name, threads, waits, vote] = first_operands<NamedArrival>(warp);
   Block& block = *warp.block;
   if (name < 0 || name >= std::ssize(block.named_barriers) || threads % warp_lanes != 0) {
     fault({"a named barrier takes a name below 16 and whole warps, found name ", name, " and ", threads, " threads"});
@@ -35,6 +38,7 @@ inline bool arrive_named(Warp& warp) {
   }
   barrier.expected = threads / warp_lanes;
   ++barrier.arrived;
+  barrier.any |= vote;
   release(warp, barrier.gathered);
   if (waits) barrier.waiting.push_back(&warp);
   settle(block, barrier);

@@ -152,6 +152,7 @@ struct Warpgroup {
 struct NamedBarrier {
   int expected = 0;  ///< Warps; 0 means all that have not ended.
   int arrived = 0;
+  bool any = false;  ///< Of the votes so far.
   Clock gathered;
   std::vector<Warp*> waiting;
 };
