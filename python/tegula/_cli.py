@@ -50,6 +50,9 @@ def _parser() -> argparse.ArgumentParser:
     source.add_argument("--models", action="store_true", help="time patched transformers models, not operations")
     source.add_argument("--sweep", type=int, metavar="N", help="time N random problems; rank them by time over floor")
     timing.add_argument("--seed", type=int, default=0, help="of the sweep")
+    timing.add_argument(
+        "--interface", action="append", choices=bench.INTERFACES, help="of the sweep; may repeat (default: all)"
+    )
     timing.add_argument("--kernel", help="force one of the kernels that `tegula info` lists")
     timing.add_argument("--no-peers", dest="peers", action="store_false", help="time only tegula")
     timing.set_defaults(command=_bench)
@@ -114,7 +117,8 @@ def _bench(options: argparse.Namespace) -> int:
     if options.sweep is None:
         rows = bench.rows(options.device, *options.patterns, models=options.models)
     else:
-        rows = bench.select(bench.sweep(options.device, options.sweep, options.seed), *options.patterns)
+        interfaces = ["python"] if options.kernel else options.interface or bench.INTERFACES
+        rows = bench.select(bench.sweep(options.device, options.sweep, options.seed, interfaces), *options.patterns)
     if not rows:
         print(f"tegula bench: no row matches {options.patterns}; `tegula bench --list` names them", file=sys.stderr)
         return 2

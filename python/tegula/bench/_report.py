@@ -32,6 +32,8 @@ def table(results: Sequence[Result]) -> str:
     lines = lines if peers else [line[:-1] for line in lines]
     for title in dict.fromkeys(title for result in results for title in result.mib):
         _add_column(lines, f"{title} MiB", [result.mib.get(title) for result in results])
+    if any(result.host_us for result in results):
+        _add_column(lines, "host us", [result.host_us for result in results])
     if any(result.tokens for result in results):
         _add_column(lines, "tegula tokens/s", [1e6 * r.tokens / r.us if r.tokens and r.us else None for r in results])
 

@@ -49,6 +49,10 @@ class Row:
     """Likewise its peak memory. With this, the row shows tegula's."""
     tokens: int | None = None
     """For a whole model, the tokens of a call. It is then timed as a user runs it: eagerly, on the wall clock."""
+    stand_in: Callable[[Any], Call] | None = None
+    """Like `prepare`, for the same call through `tegula.compat`."""
+    shows_host: bool = False
+    """Whether to time, on a GPU, how long the host takes to queue an eager call."""
 
 
 def import_peer(name: str) -> ModuleType | None:

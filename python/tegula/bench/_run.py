@@ -11,7 +11,7 @@ import torch
 from tegula._info import device_name
 from tegula.bench._limits import limits
 from tegula.bench._row import Call, Row
-from tegula.bench._timing import input_sets, peak_mib, time_calls, time_eagerly
+from tegula.bench._timing import input_sets, peak_mib, time_calls, time_eagerly, time_queuing
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Result:
     mib: dict[str, float] = field(default_factory=dict)
     """Peak GPU memory, by title, for the rows that show it."""
     tokens: int | None = None
+    host_us: float | None = None
 
 
 def measure(row: Row, device: torch.device | str, *, kernel: str | None = None, peers: bool = True) -> Result:
@@ -34,11 +35,13 @@ def measure(row: Row, device: torch.device | str, *, kernel: str | None = None, 
     floor_us = limits(device).floor_us(row.work)
 
     def ours(inputs: Any) -> Call:
-        return functools.partial(row.prepare(inputs), kernel=kernel)
+        call = row.prepare(inputs)
+        return call if kernel is None else functools.partial(call, kernel=kernel)
 
     times: dict[str, float] = {}
     errors: dict[str, str] = {}
     mib: dict[str, float] = {}
+    host_us = None
     sets: list[Any] = []
     count = 1 if row.tokens else input_sets(device, row.work.read + row.work.written)
     for title, prepare in {"tegula": ours, **(row.peers if peers else {})}.items():
@@ -48,6 +51,8 @@ def measure(row: Row, device: torch.device | str, *, kernel: str | None = None, 
                 times[title] = time_eagerly(prepare(sets[0]), device)
             else:
                 times[title] = time_calls([prepare(inputs) for inputs in sets], device)
+            if row.shows_host and prepare is ours and device.type == "cuda":
+                host_us = time_queuing(prepare(sets[0]), device)
             if row.h100_peer_mib is not None and device.type == "cuda":
                 mib[title] = peak_mib(prepare(sets[0]), device)
         except Exception as error:  # Peers raise all kinds, and one bad cell must not cost the whole table.
@@ -57,7 +62,7 @@ def measure(row: Row, device: torch.device | str, *, kernel: str | None = None, 
         times["recorded peer"] = row.h100_peer_us
         if row.h100_peer_mib is not None:
             mib["recorded peer"] = row.h100_peer_mib
-    return Result(row.name, times.pop("tegula", None), floor_us, times, errors, mib, row.tokens)
+    return Result(row.name, times.pop("tegula", None), floor_us, times, errors, mib, row.tokens, host_us)
 
 
 def run(

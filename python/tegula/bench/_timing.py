@@ -36,6 +36,13 @@ def time_eagerly(call: Callable[[], object], device: torch.device) -> float:
     return statistics.median(_time_host([finished]))
 
 
+def time_queuing(call: Callable[[], object], device: torch.device) -> float:
+    """Return the median microseconds that the host spends on a call, without waiting for the GPU."""
+    passes = _time_host([call])
+    torch.cuda.synchronize(device)
+    return statistics.median(passes)
+
+
 def peak_mib(call: Callable[[], object], device: torch.device) -> float:
     """The most GPU memory that a call holds beyond its inputs."""
     torch.cuda.reset_peak_memory_stats(device)

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 import tegula
-from tegula.bench import Call, Dice, Row, Work
+from tegula.bench import TYPE_NAMES, Call, Dice, Row, Work
 
 F32, BF16, E4M3 = torch.float32, torch.bfloat16, torch.float8_e4m3fn
-NAMES = {F32: "fp32", BF16: "bf16", E4M3: "e4m3"}
 GROUP = 128
 
 # The shape, the axes, the two dtypes, and torch.compile's microseconds on an H100.
@@ -56,7 +55,7 @@ def _permute_row(
     def expression(x: Tensor) -> Tensor:
         return x.permute(dims).to(target, memory_format=torch.contiguous_format, copy=True)
 
-    types = NAMES[source] if source == target else f"{NAMES[source]}-{NAMES[target]}"
+    types = TYPE_NAMES[source] if source == target else f"{TYPE_NAMES[source]}-{TYPE_NAMES[target]}"
     return Row(
         f"permute_{'x'.join(map(str, shape))}_{''.join(map(str, dims))}_{types}",
         Work(read=math.prod(shape) * source.itemsize, written=math.prod(shape) * target.itemsize),

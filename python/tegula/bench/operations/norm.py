@@ -1,6 +1,6 @@
 """Rows for the gated norm in Mamba-2's gate order. A training row is the forward and the backward pass."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tegula.bench import Dice, Row, Work
+from tegula.bench import TYPE_NAMES, Call, Dice, Row, Training, Work
+from tegula.compat.mamba_ssm.ops.triton.layernorm_gated import rmsnorm_fn
 from tegula.norm import rms_norm
 
 # Tokens, channels and the size of a group.
@@ -28,20 +29,37 @@ def rows(device: torch.device) -> Iterator[Row]:
             yield _row(device, f"train {model}", *shape, trains=True)
 
 
-def _row(device: torch.device, model: str, tokens: int, channels: int, group_size: int, trains: bool) -> Row:
-    def inputs() -> list[Tensor]:
-        shapes = [(tokens, channels), (channels,), (tokens, channels), (tokens, channels)]
-        return [torch.randn(shape, dtype=torch.bfloat16, device=device, requires_grad=trains) for shape in shapes]
+def _row(
+    device: torch.device,
+    model: str,
+    tokens: int,
+    channels: int,
+    group_size: int,
+    *,
+    trains: bool,
+    dtype: torch.dtype = torch.bfloat16,
+    margin: int = 0,
+) -> Row:
+    """`margin` counts the other columns of the projection that z is a slice of."""
+    random = partial(torch.randn, dtype=dtype, device=device)
 
-    def call(x: Tensor, weight: Tensor, z: Tensor, dout: Tensor, **options: Any) -> object:
-        with torch.set_grad_enabled(trains):
-            out = rms_norm(x, weight, z=z, group_size=group_size, norm_before_gate=False, **options)
-        return torch.autograd.grad(out, (x, weight, z), dout) if trains else out
+    def inputs() -> dict[str, Tensor]:
+        z = random(tokens, channels + margin)[:, :channels]
+        return {"x": random(tokens, channels), "weight": random(channels), "z": z}
 
-    size = 2 * tokens * channels
-    work = Work(5 * size, 3 * size) if trains else Work(2 * size, size)
-    peers = {"PyTorch bf16": lambda made: partial(_pytorch, *made[:3])} if device.type == "cpu" and not trains else {}
-    return Row(f"{model} {tokens}x{channels}", work, inputs, lambda made: partial(call, *made), peers)
+    def prepare(function: Callable[..., Tensor], made: dict[str, Any]) -> Call:
+        made = made | {"bias": None, "group_size": group_size, "norm_before_gate": False}
+        return Training(function, made, random(tokens, channels)) if trains else partial(function, **made)
+
+    size = dtype.itemsize * tokens * channels
+    return Row(
+        f"{model} {tokens}x{channels}",
+        Work(5 * size, 3 * size) if trains else Work(2 * size, size),
+        inputs,
+        partial(prepare, rms_norm),
+        {"PyTorch bf16": lambda made: partial(_pytorch, **made)} if device.type == "cpu" and not trains else {},
+        stand_in=partial(prepare, rmsnorm_fn),
+    )
 
 
 def _pytorch(x: Tensor, weight: Tensor, z: Tensor) -> Tensor:
@@ -51,6 +69,7 @@ def _pytorch(x: Tensor, weight: Tensor, z: Tensor) -> Tensor:
 
 def draw(device: torch.device, dice: Dice, most_bytes: int) -> Row:
     groups, kind = dice.choice([1, 1, 2, 8]), dice.choice(["forward", "train"])
-    channels = 256 * dice.size(64, 2)
-    tokens = dice.size(most_bytes // (16 * channels))
-    return _row(device, f"{kind} g{groups}", tokens, channels, channels // groups, trains=kind == "train")
+    channels, dtype, margin = 256 * dice.size(64, 2), dice.dtype(), dice.margin()
+    tokens = dice.size(most_bytes // (8 * dtype.itemsize * channels))
+    name = f"{kind} {TYPE_NAMES[dtype]} g{groups} +{margin}"
+    return _row(device, name, tokens, channels, channels // groups, trains=kind == "train", dtype=dtype, margin=margin)

@@ -12,11 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tegula.bench import Call, Dice, Row, Work, import_peer
+from tegula.bench import TYPE_NAMES, Call, Dice, Row, Training, Work, import_peer
 from tegula.bench._row import PYTORCH_PEERS
+from tegula.compat.mamba_ssm.ops.triton.selective_state_update import selective_state_update
+from tegula.compat.mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
 from tegula.ssd import ssd_scan, ssd_step
 
 Inputs = dict[str, Any]
+UPSTREAM_OPTIONS: Inputs = {"chunk_size": 256, "return_final_states": True}
 
 
 class Shape(NamedTuple):
@@ -26,15 +29,21 @@ class Shape(NamedTuple):
     head_dim: int = 64
     state: int = 128
     groups: int = 1
+    dtype: torch.dtype = torch.bfloat16
+    gate: bool = False
+    margin: int = 0
+    """The projection's other columns."""
+    sequences: int = 0
+    """How many are packed into each row, with `seq_idx`."""
 
     def state_values(self, count: int) -> int:
         return count * self.heads * self.head_dim * self.state
 
     def token_bytes(self) -> tuple[int, int]:
-        """What x, B, C and dt take, and what the output takes."""
+        """What x, z, B, C and dt take, and what the output takes."""
         width = self.heads * self.head_dim
-        tokens = self.batch * self.length
-        return 2 * tokens * (width + 2 * self.groups * self.state + self.heads), 2 * tokens * width
+        column = self.dtype.itemsize * self.batch * self.length
+        return column * ((1 + self.gate) * width + 2 * self.groups * self.state + self.heads), column * width
 
 
 # With mamba_ssm's recorded microseconds on an H100.
@@ -72,6 +81,12 @@ GPU_STEPS = [
     (torch.float32, Shape(32, 1, 128, 80, groups=8), 125.7),
 ]
 
+# Heads, head_dim, state and groups: Mamba-2, Granite 4, Nemotron, Falcon-H1 and Zamba2.
+MODELS = [
+    (24, 64, 128, 1), (48, 64, 128, 1), (80, 64, 128, 1), (128, 64, 128, 1), (48, 32, 128, 1), (128, 64, 128, 8),
+    (256, 64, 256, 8), (128, 80, 128, 8), (64, 64, 128, 8), (32, 128, 256, 1), (32, 128, 256, 2), (80, 64, 64, 1),
+]  # fmt: skip
+
 # Sixty-four sequences of 32,768 tokens in all, from a few tokens to several thousand.
 PACKED_LENGTHS = [7, 100, 33, 950, 260, 18, 2600, 128] * 8
 
@@ -91,16 +106,18 @@ def rows(device: torch.device) -> Iterator[Row]:
 
 
 def _inputs(device: torch.device, shape: Shape) -> Inputs:
-    batch, length, heads, head_dim, state, groups = shape
-    widths = [heads * head_dim, groups * state, groups * state]
-    projection = torch.randn(batch, length, sum(widths), dtype=torch.bfloat16, device=device)
-    x, B, C = torch.split(projection, widths, dim=-1)
-    return {
-        "x": x.unflatten(-1, (heads, head_dim)),
-        "dt": torch.randn(batch, length, heads, dtype=torch.bfloat16, device=device),
+    batch, length, heads, head_dim, state, groups, dtype, gate, margin, sequences = shape
+    axes = {"z": (heads, head_dim)} if gate else {}
+    axes |= {"x": (heads, head_dim), "B": (groups, state), "C": (groups, state)}
+    widths = [count * size for count, size in axes.values()]
+    projection = torch.randn(batch, length, sum(widths) + margin, dtype=dtype, device=device)
+    slices = zip(axes, torch.split(projection, [*widths, margin], dim=-1), strict=False)
+    made: Inputs = {name: part.unflatten(-1, axes[name]) for name, part in slices}
+    if sequences:
+        made["seq_idx"] = (torch.rand(batch, length, device=device) < sequences / length).cumsum(1, dtype=torch.int32)
+    return made | {
+        "dt": torch.randn(batch, length, heads, dtype=dtype, device=device),
         "A": torch.empty(heads, device=device).uniform_(-16, -1),
-        "B": B.unflatten(-1, (groups, state)),
-        "C": C.unflatten(-1, (groups, state)),
         "D": torch.randn(heads, device=device),
         "dt_bias": torch.empty(heads, device=device).uniform_(-7, -2),
         "dt_softplus": True,
@@ -122,7 +139,7 @@ def _upstream(device: torch.device, module: str, function: str, **options: Any) 
 
 
 def _scan_row(device: torch.device, model: str, shape: Shape, peer_us: float | None = None) -> Row:
-    peers = _upstream(device, "ssd_combined", "mamba_chunk_scan_combined", chunk_size=256, return_final_states=True)
+    peers = _upstream(device, "ssd_combined", "mamba_chunk_scan_combined", **UPSTREAM_OPTIONS)
     if device.type == "cpu":
         peers = {title: partial(_chunked_scan, dtype) for title, dtype in PYTORCH_PEERS.items()}
     return Row(
@@ -132,6 +149,7 @@ def _scan_row(device: torch.device, model: str, shape: Shape, peer_us: float | N
         prepare=lambda inputs: partial(ssd_scan, **inputs, final_states=_states(device, shape, shape.batch)),
         peers=peers,
         h100_peer_us=peer_us,
+        stand_in=lambda inputs: partial(mamba_chunk_scan_combined, **inputs, **UPSTREAM_OPTIONS),
     )
 
 
@@ -142,13 +160,8 @@ def _training_row(
         made = _inputs(device, shape)
         return made, torch.randn_like(made["x"])
 
-    def training(scan: Callable[..., Tensor]) -> Callable[[tuple[Inputs, Tensor]], Call]:
-        def step(given: Inputs, dout: Tensor, **options: Any) -> object:
-            leaves = {name: x.detach().requires_grad_() for name, x in given.items() if isinstance(x, Tensor)}
-            with torch.enable_grad():
-                return torch.autograd.grad(scan(**given | leaves, **options), list(leaves.values()), dout)
-
-        return lambda made: partial(step, *made)
+    def training(scan: Callable[..., object], **options: Any) -> Callable[[tuple[Inputs, Tensor]], Call]:
+        return lambda made: Training(scan, made[0] | options, made[1])
 
     def ours(**given: Any) -> Tensor:
         final_states = torch.empty(shape.batch, shape.heads, shape.head_dim, shape.state, device=device)
@@ -156,12 +169,12 @@ def _training_row(
 
     peers = {}
     if device.type == "cuda" and (peer := import_peer("mamba_ssm.ops.triton.ssd_combined")):
-        scan = partial(peer.mamba_chunk_scan_combined, chunk_size=256, return_final_states=True)
-        peers["mamba_ssm"] = training(lambda **given: scan(**given)[0])
+        peers["mamba_ssm"] = training(peer.mamba_chunk_scan_combined, **UPSTREAM_OPTIONS)
     read, written = shape.token_bytes()
     work = Work(2 * read + written, written + read, 3 * _scan_work(shape, shape.batch).flops)
     name = f"train {model} {shape.batch}x{shape.length}"
-    return Row(name, work, inputs, training(ours), peers, h100_peer_us=peer_us, h100_peer_mib=peer_mib)
+    stand_in = training(mamba_chunk_scan_combined, **UPSTREAM_OPTIONS)
+    return Row(name, work, inputs, training(ours), peers, peer_us, peer_mib, stand_in=stand_in)
 
 
 def _packed_row(device: torch.device, shape: Shape) -> Row:
@@ -193,6 +206,7 @@ def _step_row(device: torch.device, dtype: torch.dtype, shape: Shape, peer_us: f
         prepare=lambda made: partial(ssd_step, **made),
         peers=_upstream(device, "selective_state_update", "selective_state_update"),
         h100_peer_us=peer_us,
+        stand_in=lambda made: partial(selective_state_update, **made),
     )
 
 
@@ -218,15 +232,29 @@ def _chunked_scan(dtype: torch.dtype, inputs: Inputs) -> Call:
     return call
 
 
+def draw_model(dice: Dice) -> Shape:
+    """One token of a real model, whole or as one rank's share under tensor parallelism."""
+    heads, head_dim, state, groups = dice.choice(MODELS)
+    ranks = dice.choice([1, 1, 2, 4, 8])
+    return Shape(1, 1, heads // ranks, head_dim, state, max(groups // ranks, 1), dice.dtype())
+
+
+def describe(shape: Shape) -> str:
+    return f"{TYPE_NAMES[shape.dtype]} h{shape.heads}x{shape.head_dim} state{shape.state} g{shape.groups}"
+
+
 def draw(device: torch.device, dice: Dice, most_bytes: int) -> Row:
-    heads, groups = dice.choice([(8, 1), (16, 1), (24, 1), (48, 1), (64, 8), (80, 1), (112, 2), (128, 8), (256, 8)])
-    head_dim, state = dice.choice([(64, 128)] * 4 + [(64, 64), (80, 128), (128, 128), (128, 256), (32, 128)])
-    kind = dice.choice(["scan", "scan", "train", "step"])
+    shape, kind = draw_model(dice), dice.choice(["scan", "scan", "train", "train", "step"])
     if kind == "step":
-        batch = dice.size(min(most_bytes // (8 * heads * head_dim * state), 1024))
-        return _step_row(device, dice.choice([torch.float32, torch.float16]), Shape(batch, 1, heads, head_dim, state))
-    tokens = dice.size(most_bytes // (8 * heads * head_dim), 16)
-    batch = dice.size(min(tokens // 64, 64))
-    shape = Shape(batch, tokens // batch, heads, head_dim, state, groups)
-    name = f"h{heads}x{head_dim} state{state} g{groups}"
-    return _scan_row(device, name, shape) if kind == "scan" else _training_row(device, name, shape)
+        batch = dice.size(min(most_bytes // (8 * shape.state_values(1)), 1024))
+        return _step_row(device, dice.choice([torch.float32, torch.float16]), shape._replace(batch=batch))
+    batch, length = dice.rows(most_bytes // (8 * shape.token_bytes()[1]))
+    option = dice.choice(["", "", "", " gated", " packed", " sliced"])
+    shape = shape._replace(
+        batch=batch,
+        length=length,
+        gate=option == " gated",
+        margin=shape.heads * (option == " sliced"),
+        sequences=dice.size(length // 256) * (option == " packed"),
+    )
+    return (_scan_row if kind == "scan" else _training_row)(device, describe(shape) + option, shape)
