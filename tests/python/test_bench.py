@@ -99,6 +99,27 @@ def test_plain_pytorch_computes_what_tegula_does(name):
         assert (prepare(inputs)().flatten() - expected).norm() < 0.02 * expected.norm(), title
 
 
+@pytest.mark.parametrize("interface", ["compat", "compiled"])
+def test_an_interface_gives_the_same_gradients(interface):
+    (row,) = bench.rows("cpu", "norm/train")
+    inputs = row.inputs()
+    found = []
+    for way in (row, bench.through(row, interface)):
+        torch.manual_seed(1)
+        found.append(way.prepare(inputs)())
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+def test_the_cpp_interface_repeats_the_librarys_call():
+    (row,) = bench.rows("cpu", "ssd/step")
+    inputs = row.inputs()
+    twin = inputs | {"state": inputs["state"].clone()}
+    bench.through(row, "c++").prepare(inputs)()  # Its preparation makes one call too.
+    for _ in range(2):
+        row.prepare(twin)()
+    assert torch.equal(inputs["state"], twin["state"])
+
+
 def test_only_real_packages_are_peers():
     assert bench.import_peer("json") is json
     assert bench.import_peer("no_such_package") is None

@@ -74,14 +74,20 @@ def test_bench_refuses_a_chart_that_it_cannot_write_before_it_runs(capsys):
 
 
 def test_a_sweep_is_seeded_and_ranked_by_time_over_floor(capsys):
-    names = [row.name for row in bench.sweep("cpu", 10, seed=3)]
-    assert names == [row.name for row in bench.sweep("cpu", 20, seed=3)][:10]
-    assert names != [row.name for row in bench.sweep("cpu", 10, seed=4)]
-    assert main(["bench", "--sweep", "10", "--seed", "3", "--device", "cpu", "--json"]) == 0
+    names = [row.name for row in bench.sweep("cpu", 10, 3, ["c++"])]
+    assert names == [row.name for row in bench.sweep("cpu", 20, 3, ["c++"])][:10]
+    assert names != [row.name for row in bench.sweep("cpu", 10, 4, ["c++"])]
+    assert main(["bench", "--sweep", "10", "--seed", "3", "--interface", "c++", "--device", "cpu", "--json"]) == 0
     rows = json.loads(capsys.readouterr().out)["rows"]
     assert {row["name"] for row in rows} == set(names)
     gaps = [row["us"] / row["floor_us"] for row in rows]
     assert gaps == sorted(gaps, reverse=True)
+
+
+def test_every_operation_is_swept_through_every_interface():
+    found = {(row.name.partition("/")[0], row.name.rpartition(" ")[2]) for row in bench.sweep("cuda", 300)}
+    operations = {row.name.partition("/")[0] for row in bench.rows("cuda")}
+    assert found == {(name, f"({way})") for name in operations for way in bench.INTERFACES} - {("layout", "(compat)")}
 
 
 def test_bench_fails_on_an_unknown_kernel(capsys):

@@ -147,8 +147,8 @@ def _step_row(device: torch.device, shape: Shape, whole: bool) -> Row:
             norm.rmsnorm_fn(y, layer["norm_weight"], None, z, EPS, inner // groups, False), layer["out_weight"]
         )
 
-    def staged(*modules: Any) -> Callable[[Inputs], Call]:
-        return lambda layer: partial(in_stages, *modules, layer)
+    def staged(conv: Any, step: Any, norm: Any) -> Callable[[Inputs], Call]:
+        return lambda layer: partial(in_stages, conv, step, norm, layer)
 
     upstream = [_upstream(device, module) for module in ("selective_state_update", "layernorm_gated")]
     size = shape.dtype.itemsize
