@@ -10,8 +10,6 @@
 
 namespace tegula::layout::inline TEGULA_CPU_LEVEL {
 
-constexpr int line_bytes = cpu::cache_line;
-
 /// How far an address lies into its cache line.
 inline int64_t into_line(const void* address) { return address_of(address) & (line_bytes - 1); }
 inline int64_t to_next_line(const void* address) { return -address_of(address) & (line_bytes - 1); }

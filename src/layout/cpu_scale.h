@@ -75,8 +75,6 @@ template <int Count = cpu::lanes>
   }
 }
 
-constexpr int patch_bytes = 16 << 10;  ///< Of values.
-
 /// In a patch, or in a region of whole blocks.
 constexpr int most_blocks = patch_bytes / 2 / cpu::lanes;
 

@@ -19,53 +19,6 @@ inline bool starts_rows_on_lines(const Copy& copy) {
   return bits % line_bytes == 0;
 }
 
-/// Prefetches a patch that is dense down its columns. It goes along a few of them at once, which memory serves faster
-/// than one.
-class Ahead {
- public:
-  Ahead() = default;
-  explicit Ahead(Patch patch)
-      : start_(address_of(patch.corner)),
-        stride_(patch.column_stride),
-        run_(patch.rows * patch.row_stride),
-        columns_(patch.columns) {
-    if (run_ == stride_) stride_ = run_ = ceil_div(run_ * std::exchange(columns_, ways), ways);
-    if ((start_ | stride_) % line_bytes != 0) run_ += line_bytes - 1;
-  }
-
-  [[gnu::always_inline]] void advance(int64_t bytes) {
-    int64_t offset = offset_;
-    int64_t credit = credit_ + bytes;
-    while (credit > 0 && columns_ > 0) {
-      const int count = std::min(ways, columns_);
-      for (int way = 0; way < ways; ++way) {
-        if (way < count) cpu::prefetch(start_ + way * stride_ + offset);
-      }
-      credit -= count * line_bytes;
-      offset += line_bytes;
-      if (offset >= run_) {
-        offset = 0;
-        start_ += ways * stride_;
-        columns_ -= ways;
-      }
-    }
-    offset_ = offset;
-    credit_ = credit;
-  }
-
-  void finish() { advance(run_ * columns_ + int64_t{line_bytes} * columns_); }
-
- private:
-  static constexpr int ways = 4;
-
-  int64_t start_ = 0;
-  int64_t stride_ = 0;
-  int64_t run_ = 0;
-  int columns_ = 0;  ///< That are left.
-  int64_t offset_ = 0;
-  int64_t credit_ = 0;
-};
-
 /// Converts and writes a staged block a few rows at a time, and prefetches as many of the source's values.
 class Traffic final : public Background {
  public:

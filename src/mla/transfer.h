@@ -248,5 +248,7 @@ void with_format_of(const Transfer& transfer, Body body) {
 
 extern const Kernel<Transfer> write_gpu;
 extern const Kernel<Transfer> gather_gpu;
+extern const Kernel<Transfer> write_cpu;
+extern const Kernel<Transfer> gather_cpu;
 
 }  // namespace tegula::mla
