@@ -5,6 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tegula.layout import convert
+
+
+def laid_out_like(x: Tensor, dout: Tensor) -> Tensor:
+    """A copy of `dout`, unless its contiguous axis is that of `x`. Kernels take mixed orders one element at a time."""
+    if x.dim() == 0 or dout.shape != x.shape or (dout.stride(-1) == 1) == (x.stride(-1) == 1):
+        return dout
+    return convert(dout, out=torch.empty_like(x, dtype=dout.dtype))
+
 
 def empty_gradients(*inputs: Tensor | None, dense: bool = False) -> tuple[Any, ...]:
     """Each keeps its input's order of axes in memory, unless `dense`."""

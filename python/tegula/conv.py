@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tegula._gradients import empty_gradients
+from tegula._gradients import empty_gradients, laid_out_like
 from tegula._library import native_for
 from tegula._operator import operator
 
@@ -107,7 +107,7 @@ def _causal_conv_backward(
     kernel: str | None,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     dx, dweight, dbias, dinitial = empty_gradients(x, weight, bias, initial_states if initial_slots is None else None)
-    tokens, indices, douts, dtokens = _batched(x, seq_idx, dout, dx)
+    tokens, indices, douts, dtokens = _batched(x, seq_idx, laid_out_like(x, dout), dx)
     native_for(x).run_causal_conv_backward(
         tokens, weight, bias, initial_states, initial_slots, cu_seqlens, indices, douts, dfinal,
         dtokens, dweight, dbias, dinitial, silu, pad_slot, kernel,

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tegula._gradients import empty_gradients
+from tegula._gradients import empty_gradients, laid_out_like
 from tegula._library import native_for
 from tegula._operator import operator
 
@@ -67,7 +67,7 @@ def _rms_norm_backward(
     dx, dweight, dbias, dz = empty_gradients(*inputs)
     size = x.shape[-1] if group_size is None else group_size
     native_for(x).run_rms_norm_backward(
-        *inputs, _rows(dout), dx, dweight, dbias, dz, eps, size, norm_before_gate, kernel
+        *inputs, _rows(laid_out_like(x, dout)), dx, dweight, dbias, dz, eps, size, norm_before_gate, kernel
     )
     return dx.view(x.shape), dweight, dbias, None if dz is None else dz.view(x.shape)
 

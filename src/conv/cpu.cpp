@@ -53,8 +53,9 @@ void run_forward(const Problem& problem, const Resources& /*resources*/) {
   cpu::expect_writes(problem.out, {problem.batch, problem.length, problem.channels});
   const int parts = ceil_div(problem.tokens(), part_tokens);
   const auto run = [&]<class Channels>() {
-    for_each_walk<Channels>(problem, parts,
-                            [parts](const Problem& p, const auto& walk, int part) { walk.forward(p, part, parts); });
+    for_each_walk<Channels>(problem, parts, [parts](const Problem& p, const auto& walk, int part) {
+      walk.forward(p, Part::of(p, part, parts));
+    });
   };
   cpu::with_channels(run, problem.channels, problem.x, problem.out);
   write_final_states(problem);

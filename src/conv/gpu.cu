@@ -46,7 +46,7 @@ struct Walkers {
 template <class Channels>
 struct Forward {
   static constexpr int threads = block_threads;
-  static constexpr int blocks_per_multiprocessor = Channels::is_wide ? 4 : 8;
+  static constexpr int blocks_per_multiprocessor = !Channels::is_wide ? 8 : Channels::alignment == 2 ? 3 : 4;
 
   Problem p;
   Walkers<Channels> walkers;
@@ -55,7 +55,9 @@ struct Forward {
   TEGULA_DEVICE void operator()() const {
     const int part = walkers.part();
     const Channels at = walkers.channels();
-    if (walkers.has_work()) Walk<Channels>(taps_of(p, at, is_dense), at).forward(p, part, walkers.parts);
+    tile::wait_for_previous_grid();
+    tile::allow_next_grid();
+    if (walkers.has_work()) Walk<Channels>(taps_of(p, at, is_dense), at).forward(p, Part::of(p, part, walkers.parts));
   }
 };
 
@@ -67,10 +69,14 @@ struct Backward {
   BackwardProblem p;
   Walkers<Channels> walkers;
   PartialSums sums;
+  bool is_dense = has_dense_filter(p);
 
   TEGULA_DEVICE void operator()() const {
     const int part = walkers.part();
-    if (walkers.has_work()) Walk<Channels>(p, walkers.channels()).backward(p, part, sums);
+    const Channels at = walkers.channels();
+    tile::wait_for_previous_grid();
+    tile::allow_next_grid();
+    if (walkers.has_work()) Walk<Channels>(taps_of(p, at, is_dense), at).backward(p, part, sums);
   }
 };
 
@@ -84,6 +90,8 @@ struct EachChannel {
 
   TEGULA_DEVICE void operator()() const {
     const int item = tile::block_index() / splits;
+    tile::wait_for_previous_grid();
+    tile::allow_next_grid();
     if (!job.has_work(item)) return;
     const int first = tile::block_index() % splits * threads + tile::thread_index();
     TEGULA_NO_UNROLL
@@ -94,24 +102,38 @@ struct EachChannel {
 template <class Job>
 void launch_job(const Job& job, void* stream) {
   const int splits = job.is_sparse() ? 1 : ceil_div(job.p.channels, EachChannel<Job>::threads);
-  tile::launch(EachChannel<Job>{job, splits}, {.blocks = int64_t{job.items()} * splits, .stream = stream});
+  tile::launch(EachChannel<Job>{job, splits},
+               {.blocks = int64_t{job.items()} * splits, .stream = stream, .overlap_previous = true});
 }
 
-bool has_runs(const Problem& p) {
-  return p.tokens() > 0 && gpu::fits(by_channel(p.x), p.length) && gpu::fits(by_channel(p.out), p.length);
+// The alignment of tensors whose tokens are contiguous, or 0 if a walk along their channels does better.
+int run_alignment(const Problem& p, const auto&... views) {
+  if (p.tokens() == 0) return 0;
+  if ((gpu::fits(by_channel(views), p.length) && ...)) return 16;
+  const bool is_ragged = (gpu::fits(by_channel(views), 0, 2) && ...) && gpu::alignment(p.channels, views...) == 0;
+  return is_ragged ? size_of(p.x.dtype) : 0;
+}
+
+template <class Body>
+auto with_runs(DType dtype, int alignment, Body body) {
+  return with_float_type(dtype, [&]<class T>() {
+    return alignment == 16 ? body.template operator()<gpu::Channels<T>>()
+                           : body.template operator()<gpu::Channels<T, sizeof(T)>>();
+  });
 }
 
 void launch_forward(const Problem& p, const Resources& resources) {
-  if (has_runs(p)) {
-    with_float_type(p.x.dtype, [&]<class T>() {
-      tile::launch(ForwardRuns<T>{p}, {.blocks = Run<T>::blocks(p), .stream = resources.stream});
-    });
+  const auto launch = [&](const auto& kernel, int64_t blocks) {
+    tile::launch(kernel, {.blocks = blocks, .stream = resources.stream, .overlap_previous = true});
+  };
+  if (const int alignment = run_alignment(p, p.x, p.out); alignment > 0) {
+    with_runs(p.x.dtype, alignment, [&]<class Tokens>() { launch(ForwardRuns<Tokens>{p}, Run<Tokens>::blocks(p)); });
     return;
   }
   gpu::with_channels(p.x.dtype, gpu::alignment(p.channels, p.x, p.out), [&]<class Channels>() {
     Walkers<Channels> walkers(p, resources.device, Forward<Channels>::blocks_per_multiprocessor);
     if (walkers.parts > 0) walkers.parts *= ceil_div(ceil_div(p.tokens(), most_forward_part), walkers.parts);
-    tile::launch(Forward<Channels>{p, walkers}, {.blocks = walkers.blocks(), .stream = resources.stream});
+    launch(Forward<Channels>{p, walkers}, walkers.blocks());
   });
 }
 
@@ -122,9 +144,9 @@ void run_forward(const Problem& p, const Resources& resources) {
 
 template <class Body>
 auto with_backward(const BackwardProblem& p, const DeviceInfo& device, std::byte* workspace, Body body) {
-  if (has_runs(p) && gpu::fits(by_channel(p.dx), p.length)) {
-    return with_float_type(p.x.dtype, [&]<class T>() {
-      return body(BackwardRuns<T>{p, p.sums(Run<T>::parts(p), workspace)}, Run<T>::blocks(p));
+  if (const int alignment = run_alignment(p, p.x, p.out, p.dx); alignment > 0) {
+    return with_runs(p.x.dtype, alignment, [&]<class Tokens>() {
+      return body(BackwardRuns<Tokens>{p, p.sums(Run<Tokens>::parts(p), workspace)}, Run<Tokens>::blocks(p));
     });
   }
   return gpu::with_channels(p.x.dtype, gpu::alignment(p.channels, p.x, p.out, p.dx), [&]<class Channels>() {
@@ -139,15 +161,15 @@ size_t backward_workspace(const BackwardProblem& p, const DeviceInfo& device) {
 
 void run_backward(const BackwardProblem& p, const Resources& resources) {
   with_backward(p, resources.device, resources.workspace, [&](const auto& kernel, int64_t blocks) {
-    tile::launch(kernel, {.blocks = blocks, .stream = resources.stream});
+    tile::launch(kernel, {.blocks = blocks, .stream = resources.stream, .overlap_previous = true});
     kernel.sums.add_up_on_gpu(resources.stream);
   });
   launch_job(StateGradients{p}, resources.stream);
 }
 
-// The step that models take: one token through a full filter, on a state of x's type that holds `Size` inputs. A thread
-// takes 16 bytes of x. The general step spends most of its time on finding out types and sizes.
-template <class T, int Size>
+// The step that models take: a token or a few through a full filter, on a state of x's type that holds `Size` inputs. A
+// thread takes 16 bytes of x. The general step spends most of its time on finding out types and sizes.
+template <class T, int Size, bool OneToken>
 struct WideStep {
   static constexpr int threads = block_threads;
   using Channels = gpu::Channels<T>;
@@ -166,38 +188,52 @@ struct WideStep {
     tile::allow_next_grid();
     if (at.first >= p.channels) return;
     const int slot = p.pool.slot_of(row);
-    if (slot == no_slot) return at.store(p.out, Values{}, row, 0);
+    const int length = OneToken ? 1 : p.length;
+    if (slot == no_slot) {
+      for (int token = 0; token < length; ++token) at.store(p.out, Values{}, row, token);
+      return;
+    }
 
     // Either each channel's inputs lie together, or each token's.
     const View<4>& states = p.pool.states;
     const bool by_token = states.strides[1] == 1;
     T* const state = states.at<T>(slot, at.first);
-    const auto token = [&](int place) {
+    const auto kept = [&](int place) {
       return reinterpret_cast<typename Channels::Raw*>(state + place * states.strides[2]);
     };
-    const auto x =
-        is_aligned ? at.fetch(p.x, row, 0) : Channels::narrow(at.gather(p.x, p.x.offset(row), p.x.strides[2]));
+    auto x = fetch(at, row, 0);
     const Taps<Channels> taps = dense_taps(p, at);
     Values inputs[Size + 1];
     if (by_token) {
       TEGULA_UNROLL
-      for (int place = 0; place < Size; ++place) inputs[place] = Channels::widen(tile::load_global(token(place)));
+      for (int place = 0; place < Size; ++place) inputs[place] = Channels::widen(tile::load_global(kept(place)));
     } else {
       State::load(inputs, state);
     }
-    inputs[Size] = Channels::widen(x);
 
-    at.store(p.out, taps.output({{inputs[Size - 3], inputs[Size - 2], inputs[Size - 1]}}, inputs[Size], p.silu), row,
-             0);
+    TEGULA_NO_UNROLL
+    for (int token = 0; token < length; ++token) {
+      inputs[Size] = Channels::widen(x);
+      if (token + 1 < length) x = fetch(at, row, token + 1);
+      const History<Values> history{{inputs[Size - 3], inputs[Size - 2], inputs[Size - 1]}};
+      at.store(p.out, taps.output(history, inputs[Size], p.silu), row, token);
+      TEGULA_UNROLL
+      for (int place = 0; place < Size; ++place) inputs[place] = inputs[place + 1];
+    }
     if (by_token) {
       TEGULA_UNROLL
-      for (int place = 0; place < Size; ++place) tile::store_global(token(place), Channels::narrow(inputs[place + 1]));
+      for (int place = 0; place < Size; ++place) tile::store_global(kept(place), Channels::narrow(inputs[place]));
     } else {
-      State::store(state, inputs + 1);
+      State::store(state, inputs);
     }
   }
 
  private:
+  [[nodiscard]] TEGULA_DEVICE Channels::Raw fetch(Channels at, int row, int token) const {
+    if (is_aligned) return at.fetch(p.x, row, token);
+    return Channels::narrow(at.gather(p.x, p.x.offset(row, token), p.x.strides[2]));
+  }
+
   // The kernel before may still run, and may write the slots, so only a state that needs none is asked for.
   TEGULA_DEVICE void prefetch(int row, Channels at) const {
     if (row == 0) {
@@ -213,7 +249,7 @@ bool is_wide(const StepProblem& p) {
   const bool by_token = states.strides[1] == 1;
   const bool by_channel = states.strides[1] == p.size && states.strides[2] == 1;
   const auto offsets = static_cast<uintptr_t>(states.strides[0] | (by_token ? states.strides[2] : 0));
-  return p.length == 1 && p.size <= most_width && !p.positions && states.dtype == p.x.dtype &&
+  return p.length > 0 && p.size <= most_width && !p.positions && states.dtype == p.x.dtype &&
          (by_token || by_channel) &&
          (offsets * size_of(states.dtype) | reinterpret_cast<uintptr_t>(states.data)) % 16 == 0 &&
          has_dense_filter(p) && gpu::fits(p.out, p.channels);
@@ -229,7 +265,10 @@ void run_step(const StepProblem& p, const Resources& resources) {
         kernel, {.blocks = int64_t{p.batch} * kernel.row_blocks, .stream = resources.stream, .overlap_previous = true});
   };
   with_float_type(p.x.dtype, [&]<class T>() {
-    p.size == most_width ? launch(WideStep<T, most_width>{p}) : launch(WideStep<T, most_history>{p});
+    const auto with_size = [&]<int Size>() {
+      p.length == 1 ? launch(WideStep<T, Size, true>{p}) : launch(WideStep<T, Size, false>{p});
+    };
+    p.size == most_width ? with_size.template operator()<most_width>() : with_size.template operator()<most_history>();
   });
 }
 

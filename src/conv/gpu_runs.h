@@ -16,40 +16,42 @@ inline View<3> by_channel(View<3> view) {
   return view;
 }
 
-/// This lane's run. What `Channels` does for neighbouring channels, it does here for neighbouring tokens.
-template <class T>
+/// This lane's run. What `Channels` does for neighbouring channels, it does here for neighbouring tokens. Unless
+/// rows are aligned to 16 bytes, the last run of each may be short.
+template <class Tokens>
 class Run {
  public:
-  using Tokens = gpu::Channels<T>;
   using Values = Tokens::Values;
   using Single = gpu::Channels<void>;
   static constexpr int threads = 4 * tile::warp_size;
   static constexpr int warp_channels = 16;
 
-  TEGULA_HOST_DEVICE static int parts(const Problem& p) {
-    return ceil_div(p.tokens() / Tokens::width, tile::warp_size);
-  }
+  static constexpr bool is_ragged = Tokens::alignment < 16;
+
+  TEGULA_HOST_DEVICE static int row_runs(const Problem& p) { return ceil_div(p.length, Tokens::width); }
+  TEGULA_HOST_DEVICE static int parts(const Problem& p) { return ceil_div(p.batch * row_runs(p), tile::warp_size); }
   static int64_t blocks(const Problem& p) {
     return ceil_div(int64_t{parts(p)} * ceil_div(p.channels, warp_channels) * tile::warp_size, threads);
   }
 
   /// `lookahead` is the number of tokens after the run that its results depend on.
-  TEGULA_DEVICE Run(const Problem& p, int lookahead) : runs_(p.tokens() / Tokens::width) {
+  TEGULA_DEVICE Run(const Problem& p, int lookahead) {
     const int64_t warp = int64_t{tile::block_index()} * (threads / tile::warp_size) + tile::warp_index();
     part = static_cast<int>(warp % parts(p));
     first_channel = static_cast<int>(warp / parts(p)) * warp_channels;
     channels = within(p.channels - first_channel, 0, warp_channels);
-    index_ = part * tile::warp_size + tile::lane_index();
+    const int index = part * tile::warp_size + tile::lane_index();
     if (tile::lane_index() < channels) own_taps_ = Taps<Single>::gather(p, {first_channel + tile::lane_index()});
-    if (index_ >= runs_) return;
-    row_ = index_ * Tokens::width / p.length;
-    at_.first = index_ * Tokens::width - row_ * p.length;
-    const int end = at_.first + Tokens::width;
+    row_ = index / row_runs(p);
+    if (row_ >= p.batch) return;
+    at_.first = (index - row_ * row_runs(p)) * Tokens::width;
+    left_ = p.length - at_.first;
+    const int end = at_.first + smaller(left_, int{Tokens::width});
     const Sequence sequence = p.around(row_, at_.first, end + most_history);
     opens_ = sequence.begin == at_.first && sequence.slot == no_slot;
     closes_ = sequence.end == end;
     is_plain = !sequence.is_gap && (opens_ || sequence.begin + most_history <= at_.first) &&
-               (closes_ || sequence.end >= end + lookahead);
+               (closes_ || sequence.end >= smaller(end + lookahead, p.length));
   }
 
   int part;
@@ -76,13 +78,19 @@ class Run {
   [[nodiscard]] TEGULA_DEVICE Values before(const View<3>& view, int i) const { return read(view, i, -1, opens_); }
   [[nodiscard]] TEGULA_DEVICE Values after(const View<3>& view, int i) const { return read(view, i, 1, closes_); }
   TEGULA_DEVICE void store(const View<3>& view, int i, const Values& values) const {
-    at_.store(view, values, row_, first_channel + i);
+    if (is_ragged && left_ < Tokens::width) {
+      at_.store_first(left_, view, values, row_, first_channel + i);
+    } else {
+      at_.store(view, values, row_, first_channel + i);
+    }
   }
 
-  /// Calls `visit(walk, part, parts)` if the run is there but not plain.
+  /// Calls `visit(walk, part)` if the run is there but not plain.
   template <class Visit>
   TEGULA_DEVICE void walk(const Problem& p, int i, Visit visit) const {
-    if (!is_plain && index_ < runs_) visit(Walk<Single>(p, {first_channel + i}), index_, runs_);
+    if (is_plain || row_ >= p.batch) return;
+    const int begin = row_ * p.length + at_.first;
+    visit(Walk<Single>(p, {first_channel + i}), Part{begin, begin + smaller(left_, int{Tokens::width})});
   }
 
   /// The run that starts `offset` tokens into the first of two.
@@ -101,23 +109,28 @@ class Run {
 
  private:
   [[nodiscard]] TEGULA_DEVICE Values read(const View<3>& view, int i, int distance, bool is_outside) const {
+    const Tokens at{at_.first + distance * Tokens::width};
+    const int count = left_ - distance * Tokens::width;
     typename Tokens::Raw raw{};
-    if (!is_outside) raw = Tokens{at_.first + distance * Tokens::width}.fetch(view, row_, first_channel + i);
+    if (is_ragged && !is_outside && count < Tokens::width) {
+      raw = at.fetch_first(count, view, row_, first_channel + i);
+    } else if (!is_outside) {
+      raw = at.fetch(view, row_, first_channel + i);
+    }
     return Tokens::widen(raw);
   }
 
-  int runs_;
-  int index_;
   int row_ = 0;
+  int left_ = 0;  ///< Tokens from the run's first to the row's end.
   Tokens at_{};
   bool opens_ = false;
   bool closes_ = false;
   Taps<Single> own_taps_;  ///< Lane i has those of channel i.
 };
 
-template <class T>
+template <class Tokens>
 struct ForwardRuns {
-  static constexpr int threads = Run<T>::threads;
+  static constexpr int threads = Run<Tokens>::threads;
   static constexpr int blocks_per_multiprocessor = 8;
 
   Problem p;
@@ -125,7 +138,9 @@ struct ForwardRuns {
   View<3> out = by_channel(p.out);
 
   TEGULA_DEVICE void operator()() const {
-    const Run<T> run(p, 0);
+    tile::wait_for_previous_grid();
+    tile::allow_next_grid();
+    const Run<Tokens> run(p, 0);
     TEGULA_NO_UNROLL
     for (int i = 0; i < run.channels; ++i) {
       const auto taps = run.taps(i);
@@ -136,16 +151,16 @@ struct ForwardRuns {
     }
     TEGULA_NO_UNROLL
     for (int i = 0; i < run.channels && !run.is_plain; ++i) {
-      run.walk(p, i, [&](const auto& walk, int part, int parts) { walk.forward(p, part, parts); });
+      run.walk(p, i, [&](const auto& walk, Part part) { walk.forward(p, part); });
     }
   }
 };
 
-template <class T>
+template <class Tokens>
 struct BackwardRuns {
-  static constexpr int threads = Run<T>::threads;
-  static constexpr int blocks_per_multiprocessor = 5;
-  using Values = Run<T>::Values;
+  static constexpr int threads = Run<Tokens>::threads;
+  static constexpr int blocks_per_multiprocessor = Run<Tokens>::is_ragged ? 4 : 5;
+  using Values = Run<Tokens>::Values;
   using Totals = gpu::Floats<1>[most_width + 1];
 
   BackwardProblem p;
@@ -155,7 +170,9 @@ struct BackwardRuns {
   View<3> dx = by_channel(p.dx);
 
   TEGULA_DEVICE void operator()() const {
-    const Run<T> run(p, most_history);
+    tile::wait_for_previous_grid();
+    tile::allow_next_grid();
+    const Run<Tokens> run(p, most_history);
     Totals kept = {};  // Lane i keeps those of channel i.
     TEGULA_NO_UNROLL
     for (int i = 0; i < run.channels; ++i) {
@@ -164,7 +181,7 @@ struct BackwardRuns {
       const auto taps = run.taps(i);
       Totals totals = {};
       if (run.is_plain) differentiate(run, taps, i, totals);
-      run.walk(p, i, [&](const auto& walk, int part, int parts) { walk.backward(p, part, parts, totals); });
+      run.walk(p, i, [&](const auto& walk, Part part) { walk.backward(p, part, totals); });
       TEGULA_UNROLL
       for (int k = 0; k <= most_width; ++k) {
         const float total = tile::reduce_lanes(totals[k][0], tile::Sum{});
@@ -178,7 +195,7 @@ struct BackwardRuns {
 
  private:
   // An input's gradient needs those of the next three sums, which the next lane works out too.
-  TEGULA_DEVICE void differentiate(const Run<T>& run, const Taps<gpu::Channels<T>>& taps, int i, Totals& totals) const {
+  TEGULA_DEVICE void differentiate(const Run<Tokens>& run, const Taps<Tokens>& taps, int i, Totals& totals) const {
     const Values before = run.before(x, i);
     const Values own = run.own(x, i);
     const Values after = run.after(x, i);
@@ -191,7 +208,7 @@ struct BackwardRuns {
     run.store(dx, i, taps.dx(dsums, run.between(dsum, later, most_history)));
 
     TEGULA_UNROLL
-    for (int t = 0; t < gpu::Channels<T>::width; ++t) {
+    for (int t = 0; t < Tokens::width; ++t) {
       const auto& [oldest, older, old] = inputs.values;
       add_terms(totals, {{{oldest[t]}, {older[t]}, {old[t]}}}, {own[t]}, {dsum[t]});
     }

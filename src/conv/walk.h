@@ -9,6 +9,18 @@ namespace tegula::conv {
 /// Tokens whose loads are in flight while as many others are worked on.
 constexpr int depth = 4;
 
+/// Neighbouring tokens, counted over all rows.
+struct Part {
+  int begin;
+  int end;
+
+  /// One of `count` even parts of all the tokens.
+  TEGULA_DEVICE static Part of(const Problem& p, int index, int count) {
+    const int size = (p.tokens() - 1) / count + 1;
+    return {index * size, p.tokens() - index * size < size ? p.tokens() : (index + 1) * size};
+  }
+};
+
 /// The last few values of something, oldest first.
 template <class Values>
 struct History {
@@ -132,9 +144,8 @@ class Walk {
   TEGULA_DEVICE Walk(const Taps<Channels>& taps, Channels at) : at_(at), taps_(taps) {}
   TEGULA_DEVICE Walk(const Problem& p, Channels at) : Walk(Taps<Channels>::gather(p, at), at) {}
 
-  /// Takes part `part` of `parts` of all the tokens.
-  TEGULA_DEVICE void forward(const Problem& p, int part, int parts) const {
-    for_each_stretch(p, p.out, part, parts, [&](const Sequence& sequence, int first, int last) {
+  TEGULA_DEVICE void forward(const Problem& p, Part part) const {
+    for_each_stretch(p, p.out, part, [&](const Sequence& sequence, int first, int last) {
       History<Values> inputs = history(p, sequence, first);
       const auto fetch = [&](int token) { return at_.fetch(p.x, sequence.row, token); };
       stream_tokens(first, last, last, fetch, [&](int token, const Channels::Raw& raw) {
@@ -148,12 +159,12 @@ class Walk {
 
   TEGULA_DEVICE void backward(const BackwardProblem& p, int part, const PartialSums& sums) const {
     Values totals[most_width + 1] = {};
-    backward(p, part, sums.parts, totals);
+    backward(p, Part::of(p, part, sums.parts), totals);
     store_totals(sums, part, at_, totals);
   }
 
-  TEGULA_DEVICE void backward(const BackwardProblem& p, int part, int parts, Values (&totals)[most_width + 1]) const {
-    for_each_stretch(p, p.dx, part, parts, [&](const Sequence& sequence, int first, int last) {
+  TEGULA_DEVICE void backward(const BackwardProblem& p, Part part, Values (&totals)[most_width + 1]) const {
+    for_each_stretch(p, p.dx, part, [&](const Sequence& sequence, int first, int last) {
       differentiate(p, sequence, first, last, totals);
     });
   }
@@ -166,15 +177,12 @@ class Walk {
 
   // Calls `visit(sequence, first, last)` for each sequence's share of a part, and gives gaps zeros in `written`.
   template <class Visit>
-  TEGULA_DEVICE void for_each_stretch(const Problem& p, const View<3>& written, int part, int parts,
-                                      Visit visit) const {
-    const int size = (p.tokens() - 1) / parts + 1;
-    const int stop = p.tokens() - part * size < size ? p.tokens() : (part + 1) * size;
+  TEGULA_DEVICE void for_each_stretch(const Problem& p, const View<3>& written, Part part, Visit visit) const {
     TEGULA_NO_UNROLL
-    for (int position = part * size; position < stop;) {
+    for (int position = part.begin; position < part.end;) {
       const int row = position / p.length;
       const int first = position - row * p.length;
-      const int limit = stop - row * p.length;
+      const int limit = part.end - row * p.length;
       const Sequence sequence = p.around(row, first, limit + most_history);
       const int last = sequence.end < limit ? sequence.end : limit;
       if (sequence.is_gap) {

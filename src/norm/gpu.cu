@@ -103,7 +103,7 @@ struct Teams {
 template <class Channels>
 struct Forward {
   static constexpr int threads = 256;
-  static constexpr int blocks_per_multiprocessor = 4;
+  static constexpr int blocks_per_multiprocessor = Channels::alignment == 2 ? 3 : 4;
   static constexpr int held = 4;
 
   Problem p;
@@ -173,6 +173,8 @@ struct Backward {
       p.gates_output = Known == Form::gated_output;
       p.bias = {};
     }
+    tile::wait_for_previous_grid();
+    tile::allow_next_grid();
     const int part = teams.row();
     const Own own = teams.template share<has_rest>(part < sums.parts);
     float* const weight_sums = sums.line(part, 0);
@@ -277,7 +279,8 @@ void run_backward(const BackwardProblem& p, const Resources& resources) {
   with_backward(p, resources.device, resources.workspace, [&](const auto& kernel) {
     tile::launch(kernel, {.blocks = kernel.teams.blocks(kernel.sums.parts),
                           .shared_bytes = 2 * kernel.teams.template scratch_bytes<RowSums>,
-                          .stream = resources.stream});
+                          .stream = resources.stream,
+                          .overlap_previous = true});
     kernel.sums.add_up_on_gpu(resources.stream);
   });
 }

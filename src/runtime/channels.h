@@ -47,14 +47,25 @@ struct Channels {
   static constexpr bool is_wide = !std::is_void_v<T>;
   static constexpr int width = !is_wide ? 1 : Half<T> ? 8 : 4;
   using Values = Floats<width>;
-  using Raw = tile::Vector<uint32_t, is_wide ? 4 : 1>;
+  using Words = tile::Vector<uint32_t, is_wide ? 4 : 1>;
+
+  /// Aligned words that hold the channels. Where the first channel lies in the middle of one, the two ends hold just a
+  /// channel each, in their lower halves.
+  struct Straddling {
+    static constexpr uint32_t unused = 1 << 16;  ///< In the last word, if four hold everything.
+
+    uint32_t words[5];
+  };
+  using Raw = std::conditional_t<Alignment == 2, Straddling, Words>;
 
   int first;
 
   /// A thread waits only at `widen`, so it can have several loads in flight.
   template <tile::Reuse Reuse = tile::Reuse::normal, int Rank, class... Index>
   [[nodiscard]] TEGULA_DEVICE Raw fetch(const View<Rank>& view, Index... index) const {
-    if constexpr (Alignment == 4) {
+    if constexpr (Alignment == 2) {
+      return load_straddling(reinterpret_cast<const uint16_t*>(view.template at<T>(index...) + first));
+    } else if constexpr (Alignment == 4) {
       const auto* words = reinterpret_cast<const uint32_t*>(view.template at<T>(index...) + first);
       return {{tile::load_global(words), tile::load_global(words + 1), tile::load_global(words + 2),
                tile::load_global(words + 3)}};
@@ -62,6 +73,22 @@ struct Channels {
       return tile::load_global(reinterpret_cast<const Raw*>(view.template at<T>(index...) + first), Reuse);
     } else {
       return std::bit_cast<Raw>(view.load(index..., first));
+    }
+  }
+
+  /// Only the first `count` channels, fewer than `width`, and zeros for the others.
+  template <int Rank, class... Index>
+  [[nodiscard]] TEGULA_DEVICE Raw fetch_first(int count, const View<Rank>& view, Index... index) const {
+    using Bits = std::conditional_t<Half<T>, uint16_t, uint32_t>;
+    const auto* source = reinterpret_cast<const Bits*>(view.template at<T>(index...) + first);
+    const auto word = [&](int i) -> uint32_t {
+      const auto bits = [&](int k) -> uint32_t { return k < count ? tile::load_global(source + k) : 0; };
+      return Half<T> ? bits(2 * i) | bits(2 * i + 1) << 16 : bits(i);
+    };
+    if constexpr (Alignment == 2) {
+      return {{word(0), word(1), word(2), word(3), Straddling::unused}};
+    } else {
+      return {{word(0), word(1), word(2), word(3)}};
     }
   }
 
@@ -77,7 +104,17 @@ struct Channels {
     if (is_wide && view) tile::prefetch_global(view.template at<std::byte>() + first * stride * size);
   }
 
-  TEGULA_DEVICE static Values widen(const Raw& raw) {
+  TEGULA_DEVICE static Values widen(const Straddling& raw) {
+    const bool is_shifted = raw.words[4] != Straddling::unused;
+    Words words;
+    TEGULA_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      words[i] = tile::permute_bytes(raw.words[i], raw.words[i + 1], !is_shifted ? 0x3210 : i == 0 ? 0x5410 : 0x5432);
+    }
+    return widen(words);
+  }
+
+  TEGULA_DEVICE static Values widen(const Words& raw) {
     return Values::generate([&](int i) {
       if constexpr (Half<T>) {
         return i % 2 == 0 ? unpack<T>(raw[i / 2]).first : unpack<T>(raw[i / 2]).second;
@@ -87,10 +124,10 @@ struct Channels {
     });
   }
 
-  TEGULA_DEVICE static Raw narrow(const Values& values)
+  TEGULA_DEVICE static Words narrow(const Values& values)
     requires is_wide
   {
-    Raw raw;
+    Words raw;
     TEGULA_UNROLL
     for (int i = 0; i < 4; ++i) {
       if constexpr (Half<T>) {
@@ -104,7 +141,9 @@ struct Channels {
 
   template <int Rank, class... Index>
   TEGULA_DEVICE void store(const View<Rank>& view, const Values& values, Index... index) const {
-    if constexpr (Alignment == 4) {
+    if constexpr (Alignment == 2) {
+      store_straddling(reinterpret_cast<uint16_t*>(view.template at<T>(index...) + first), narrow(values));
+    } else if constexpr (Alignment == 4) {
       store_words(reinterpret_cast<uint32_t*>(view.template at<T>(index...) + first), narrow(values));
     } else if constexpr (is_wide) {
       tile::store_global(reinterpret_cast<Raw*>(view.template at<T>(index...) + first), narrow(values));
@@ -113,11 +152,19 @@ struct Channels {
     }
   }
 
-  /// A vector of channels in T or float32. One that was not given is zeros.
+  template <int Rank, class... Index>
+  TEGULA_DEVICE void store_first(int count, const View<Rank>& view, const Values& values, Index... index) const {
+    TEGULA_UNROLL
+    for (int i = 0; i < width - 1; ++i) {
+      if (i < count) tile::store_global(view.template at<T>(index...) + first + i, from_float<T>(values[i]));
+    }
+  }
+
+  /// An aligned vector of channels in T or float32. One that was not given is zeros.
   [[nodiscard]] TEGULA_DEVICE Values parameter(const View<1>& view) const {
     if (!view) return {};
     if (Half<T> && view.dtype == DType::f32) return load_floats(view.at<float>());
-    return widen(fetch(view));
+    return widen(Channels<T>{first}.fetch(view));
   }
 
   /// These two take a dense, aligned row of all channels.
@@ -163,7 +210,30 @@ struct Channels {
   static constexpr int run = is_wide ? 4 : 1;
   using Run = tile::Vector<float, run>;
 
-  TEGULA_DEVICE static void store_words(uint32_t* target, const Raw& raw) {
+  TEGULA_DEVICE static Straddling load_straddling(const uint16_t* source) {
+    const auto shift = static_cast<int>(reinterpret_cast<uintptr_t>(source) / 2 % 2);
+    const auto* words = reinterpret_cast<const uint32_t*>(source - shift);
+    Straddling raw{{0, tile::load_global(words + 1), tile::load_global(words + 2), tile::load_global(words + 3),
+                    Straddling::unused}};
+    if (shift == 0) raw.words[0] = tile::load_global(words);
+    if (shift != 0) raw.words[0] = tile::load_global(source);
+    if (shift != 0) raw.words[4] = tile::load_global(source + 7);
+    return raw;
+  }
+
+  TEGULA_DEVICE static void store_straddling(uint16_t* target, const Words& raw) {
+    const auto shift = static_cast<int>(reinterpret_cast<uintptr_t>(target) / 2 % 2);
+    auto* words = reinterpret_cast<uint32_t*>(target - shift);
+    if (shift == 0) tile::store_global(words, raw[0]);
+    if (shift != 0) tile::store_global(target, static_cast<uint16_t>(raw[0]));
+    TEGULA_UNROLL
+    for (int i = 1; i < 4; ++i) {
+      tile::store_global(words + i, tile::permute_bytes(raw[i - 1], raw[i], shift == 0 ? 0x7654 : 0x5432));
+    }
+    if (shift != 0) tile::store_global(target + 7, static_cast<uint16_t>(raw[3] >> 16));
+  }
+
+  TEGULA_DEVICE static void store_words(uint32_t* target, const Words& raw) {
     const auto store_pair = [&](int i) {
       tile::store_global(reinterpret_cast<tile::Vector<uint32_t, 2>*>(target + i), {{raw[i], raw[i + 1]}});
     };
@@ -189,19 +259,23 @@ bool fits(const View<Rank>& view, int count, int access = 16) {
          (view.strides[Rank - 1] == 1 && bytes % access == 0 && int64_t{count} * size_of(view.dtype) % 16 == 0);
 }
 
-/// What all the tensors fit: 16; 4, as the rows of a projection do if the heads are few but even; or 0.
+/// What all the tensors fit: 16; 4 or 2, as the rows of a projection do if its heads are few; or 0.
 int alignment(int count, const auto&... views) {
-  return (fits(views, count) && ...) ? 16 : (fits(views, count, 4) && ...) ? 4 : 0;
+  for (const int access : {16, 4, 2}) {
+    if ((fits(views, count, access) && ...)) return access;
+  }
+  return 0;
 }
 
 /// Calls `body.operator()<Channels<T>>()`, with the widest form of `dtype` that has a kernel for this alignment.
 template <class Body>
 decltype(auto) with_channels(DType dtype, int alignment, Body&& body) {
-  if (alignment == 16) {
-    return with_float_type(dtype, [&]<class T>() { return body.template operator()<Channels<T>>(); });
-  }
+  if (alignment == 0) return body.template operator()<Channels<void>>();
   if (alignment == 4 && dtype == DType::bf16) return body.template operator()<Channels<bf16, 4>>();
-  return body.template operator()<Channels<void>>();
+  return with_float_type(dtype, [&]<class T>() {
+    return alignment == 16 ? body.template operator()<Channels<T>>()
+                           : body.template operator()<Channels<T, sizeof(T)>>();
+  });
 }
 
 }  // namespace tegula::gpu

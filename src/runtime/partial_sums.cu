@@ -19,6 +19,8 @@ struct AddUp {
     const int index = tile::block_index() % sums.lines();
     const int channel = tile::block_index() / sums.lines() * columns + thread % columns;
     const int parts = channel < sums.channels ? sums.parts : 0;
+    tile::wait_for_previous_grid();
+    tile::allow_next_grid();
     float total = 0;
     for (int part = thread / columns; part < parts; part += shares) {
       total += tile::load_global(sums.line(part, index) + channel);
@@ -36,7 +38,8 @@ struct AddUp {
 
 void PartialSums::add_up_on_gpu(void* stream) const {
   const int blocks = ceil_div(channels, AddUp::columns) * lines();
-  tile::launch(AddUp{*this}, {.blocks = blocks, .shared_bytes = 4 * AddUp::threads, .stream = stream});
+  tile::launch(AddUp{*this},
+               {.blocks = blocks, .shared_bytes = 4 * AddUp::threads, .stream = stream, .overlap_previous = true});
 }
 
 }  // namespace tegula
