@@ -5,6 +5,11 @@
 
 namespace tegula::ssd {
 
+/// A state that keeps more than this share over 128 tokens remembers many of them, and its head's dA outweighs the
+/// others'. The rounding of each weighted token would then count again in every later chunk, where all other roundings
+/// average out. So bfloat16 kernels add what that rounding left out.
+constexpr float slow_decay = 0.75F;
+
 /// The forward call's inputs, with gradients in the place of its outputs: `out` is the output's gradient, and `final`
 /// holds the final states', so `Runs` says where one comes in. Both are read. There are no saves.
 ///

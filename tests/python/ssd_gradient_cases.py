@@ -13,13 +13,23 @@ SUMS = ("A", "D", "dt_bias")
 
 
 def tolerance(case, name):
-    """A gradient's own type may be coarser than x's.
-
-    A sum over a head's tokens has an error in proportion to its typical size. With few heads, all may be near 0.
-    """
+    """A gradient's own type may be coarser than x's."""
     if 2 in (case["x"].element_size(), case[name].element_size()):
-        return 5e-3 if name not in SUMS else 1e-2 if len(case["A"]) >= 4 else 5e-2
+        return 1e-2 if name in SUMS else 5e-3
     return 1e-4
+
+
+def assert_gradient(case, name, found, expected, what="", slack=1):
+    """A sum over a head's tokens may fall near 0 by chance, while its error follows the size that it usually has."""
+    bound = slack * tolerance(case, name)
+    if name in SUMS and (found - expected).norm() > bound * expected.norm():
+        signs = [
+            {key: case[key] * torch.randn_like(case[key]).sign() for key in {"dout", "dfinal"} & case.keys()}
+            for _ in range(4)
+        ]
+        usual = torch.stack([expectation(case | flipped)[name] for flipped in signs]).norm() / math.sqrt(len(signs))
+        bound *= max(1, usual / expected.norm())
+    assert_close(found, expected, bound, f"d{name} {what}")
 
 
 def with_gradients(case, sequences=None, layout="dense"):
@@ -90,7 +100,7 @@ def check(backend, case, layout="dense", slack=1, repeat=False):
         slack *= 2
     for kernel, gradients in found.items():
         for name, gradient in gradients.items():
-            assert_close(gradient, expected[name], slack * tolerance(case, name), f"d{name} of kernel '{kernel}'")
+            assert_gradient(case, name, gradient, expected[name], f"of kernel '{kernel}'", slack)
         if repeat or backend.name == "cuda":
             again = run(case, kernel, layout)
             assert all(same_bits(gradients[name], again[name]) for name in gradients), kernel

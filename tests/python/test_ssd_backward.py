@@ -197,11 +197,20 @@ def test_garbage_boundaries_touch_nothing_outside(backend):
 
 
 def test_a_few_long_heads(backend):
-    """Too few heads to fill a GPU, so the row is cut. With just one, its sums can be near 0 by chance."""
-    case = scan_inputs(backend, length=scaled(backend, 900, 2100), heads=scaled(backend, 1, 3), groups=1)
+    """Too few heads to fill a GPU, so the row is cut."""
+    case = scan_inputs(backend, length=scaled(backend, 900, 2100), heads=1, groups=1)
     case["A"].fill_(-3e-3)
     check(backend, with_gradients(case, 1))
     check(backend, with_gradients(case, 3) | {"cu_seqlens": starts(case, [130, 1, case["x"].shape[1] - 131])})
+
+
+def test_roundings_average_out_under_slow_decay(backend):
+    """If each weighted token were rounded once for all later chunks, dA's error would be 2.3e-3."""
+    case = with_gradients(scan_inputs(backend, length=1536, heads=12, head_dim=8, state=8, groups=1, layout="dense"))
+    case["A"].fill_(-1e-3)
+    expected = expectation(case)["A"]
+    for kernel, gradients in results(backend, case).items():
+        assert_close(gradients["A"], expected, 1.3e-3, kernel)
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])

@@ -2,7 +2,7 @@
 
 import pytest
 from ssd_cases import assert_close, gpu_only, same_bits, scan_inputs, starts
-from ssd_gradient_cases import SUMS, expectation, run, tolerance, with_gradients
+from ssd_gradient_cases import SUMS, assert_gradient, expectation, run, tolerance, with_gradients
 
 emulated_only = pytest.mark.parametrize("backend", ["emulated"], indirect=True)
 
@@ -10,7 +10,7 @@ emulated_only = pytest.mark.parametrize("backend", ["emulated"], indirect=True)
 def check(case):
     gradients = run(case, "sm90")
     for name, expected in expectation(case).items():
-        assert_close(gradients[name], expected, tolerance(case, name), f"d{name}")
+        assert_gradient(case, name, gradients[name], expected)
 
 
 @emulated_only

@@ -162,19 +162,26 @@ struct PassStates {
       return state;
     }
 
-    // Gives log2 of the segment's decay.
-    TEGULA_DEVICE static float advance(Square& state, const Stage<Count>& stage, int count) {
+    template <int WeightedTerms>
+    TEGULA_DEVICE static Square intake(const Stage<Count>& stage) {
       Square added{};
       TEGULA_UNROLL
       for (int k = 0; k < side; k += strip) {
         tile::PerColumn<strip> weights;
         load(weights, stage.line(weight_line).from(k));
         const auto inputs = stage.left.template read<side, strip, warps, true>(0, k);
-        Terms<Count, side, strip, warps> weighted;
+        Terms<WeightedTerms, side, strip, warps> weighted;
         generate(weighted, [&](Row channel, Column token) { return inputs(channel, token) * weights[token]; });
         multiply_add(added, weighted, stage.template factor<side, strip, true>(0, k));
       }
+      return added;
+    }
+
+    // Gives log2 of the segment's decay.
+    TEGULA_DEVICE static float advance(Square& state, const Stage<Count>& stage, int count) {
       const float exponent = stage.line(TokenLine::high).load(count - 1);
+      const bool is_slow = Count == 1 && power_of_two(2 * exponent) > slow_decay;
+      const Square added = is_slow ? intake<2>(stage) : intake<Count>(stage);
       const Decay<float> decay = Count == 1 ? Decay<float>{0, power_of_two(exponent)} : decay_of(exponent);
       for_each(state, [&](Row row, Column column, float& value) {
         value = Count == 1 ? decay.rest * value + added(row, column) : decay.apply(value, added(row, column));

@@ -91,12 +91,14 @@ struct Boundaries {
     int column;  // Of the state.
   };
 
+  using Tokens = Operand<bf16, slab_channels, frame_tokens, warpgroup_warps>;
+
   // What a scanner needs of a run.
   struct Intake {
     RunEnds ends;
     float decay;
     bool is_last;
-    Operand<bf16, slab_channels, frame_tokens, warpgroup_warps> tokens;  // x or dy, weighted.
+    Tokens tokens;  // x or dy, weighted.
   };
 
   // The small things of a stage.
@@ -264,10 +266,17 @@ struct Boundaries {
       const int slot = reversed ? intake.ends.final_slot : intake.ends.initial_slot;
       if (slot != no_slot) state_in(reversed ? problem.final.states : problem.initial.states, slot).load(state);
     }
+    const bool is_slow = shuffle(intake.decay, 0) > slow_decay;
+    Tokens rest;
+    if (is_slow) rest = left_out(intake.tokens, at, slab);
     write_state(state, at, slab);
     state.scale(intake.decay);
     start_product(state.parts[0], intake.tokens, group_tile(at));
     commit_products();
+    if (is_slow) {
+      start_product(state.parts[0], rest, group_tile(at));
+      commit_products();
+    }
 
     const Barrier finished = done()[at];
     at.advance(stages);
@@ -282,21 +291,36 @@ struct Boundaries {
   }
 
   [[nodiscard]] TEGULA_DEVICE Intake take_in(Cursor at, int slab) const {
-    using Factors = Vector<SplitFactor<bf16>, 2>;
     weighed().wait(at);
     Intake intake{.ends = load_shared<RunEnds>(notes(at).ends()), .decay = load_shared<float>(notes(at).decay(slab))};
+    intake.is_last = is_last(at);
+    intake.tokens = weigh(at, slab, [](SplitFactor<bf16> factor, uint32_t pair, int) { return factor.times(pair); });
+    return intake;
+  }
+
+  // What rounding took from the weighted tokens.
+  [[nodiscard]] TEGULA_DEVICE Tokens left_out(const Tokens& weighted, Cursor at, int slab) const {
+    return weigh(at, slab, [&](SplitFactor<bf16> factor, uint32_t pair, int word) {
+      return factor.rest(pair, weighted.values[0][word]);
+    });
+  }
+
+  // The stage's x or dy, with `product(factor, pair, word)` for each pair of tokens.
+  template <class Product>
+  [[nodiscard]] TEGULA_DEVICE Tokens weigh(Cursor at, int slab, Product product) const {
+    using Factors = Vector<SplitFactor<bf16>, 2>;
     Factors factors[frame_tokens / mask_square];
     TEGULA_UNROLL
     for (int index = 0; index < frame_tokens / mask_square; ++index) {
       factors[index] = notes(at).intake(slab).template square<Factors>(index);
     }
-    load(intake.tokens, transposed(slab_tile(at, slab)));
-    intake.is_last = is_last(at);
-    intake.tokens.template for_each<2>([&](Row row, Column token) {
-      uint32_t& pair = intake.tokens.values[0][intake.tokens.index(row, token) / 2];
-      pair = factors[token.slot / 4][token.slot / 2 % 2].times(pair);
+    Tokens tokens;
+    load(tokens, transposed(slab_tile(at, slab)));
+    Tokens::template for_each<2>([&](Row row, Column token) {
+      const int word = Tokens::index(row, token) / 2;
+      tokens.values[0][word] = product(factors[token.slot / 4][token.slot / 2 % 2], tokens.values[0][word], word);
     });
-    return intake;
+    return tokens;
   }
 
   // Each warp overwrites only the channels that it alone has read. The storer fences these stores for TMA.
