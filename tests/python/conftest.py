@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import tvm_ffi
+from guarded_library import GuardedLibrary
 from hypothesis import HealthCheck, settings
 from torch.utils._pytree import tree_leaves
 
@@ -137,6 +138,17 @@ def backend(request):
             pytest.skip("too large for the host target")
         request.getfixturevalue("emulator")
     return BACKENDS[request.param]
+
+
+@pytest.fixture
+def guards(request, monkeypatch):
+    """Puts guard bytes around each tensor of each call, and fills new tensors with NaN."""
+    if "backend" in request.fixturenames:
+        request.getfixturevalue("backend")
+    monkeypatch.setattr(tegula._library, "native", GuardedLibrary(tegula._library.native))
+    torch._C._set_deterministic_algorithms(True, warn_only=True)  # Its public form would import the compiler.
+    yield GuardedLibrary
+    torch._C._set_deterministic_algorithms(False)
 
 
 @pytest.fixture(autouse=True)

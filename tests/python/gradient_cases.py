@@ -17,10 +17,10 @@ def amid_nan(backend, shape, dtype, layout="aligned"):
     return wide[..., margin:-margin].copy_(torch.randn(shape))
 
 
-def assert_near(found, expected, name=""):
+def assert_near(found, expected, name="", slack=1):
     assert found.shape == expected.shape, name
     error = (found.detach().cpu().double() - expected.detach().cpu()).norm()
-    assert error <= TOLERANCE[found.dtype] * expected.norm().item() + 1e-6, name
+    assert error <= slack * TOLERANCE[found.dtype] * expected.norm().item() + 1e-6, name
 
 
 def in_float64(case):
@@ -31,7 +31,7 @@ def in_float64(case):
     return {name: copy(x) if isinstance(x, torch.Tensor) else x for name, x in case.items()}
 
 
-def check_gradients(function, reference, case, names):
+def check_gradients(function, reference, case, names, slack=1):
     """Both functions return a tuple of outputs. A second run must give the same bits."""
     names = [name for name in names if case.get(name) is not None]
     exact = in_float64(case)
@@ -43,5 +43,5 @@ def check_gradients(function, reference, case, names):
     found = torch.autograd.grad(outs, inputs, douts, retain_graph=True)
     wanted = torch.autograd.grad(expected, exact_inputs, [d.cpu().double() for d in douts], materialize_grads=True)
     for name, a, b, again in zip(names, found, wanted, torch.autograd.grad(outs, inputs, douts), strict=True):
-        assert_near(a, b, name)
+        assert_near(a, b, name, slack)
         assert torch.equal(a, again), name
