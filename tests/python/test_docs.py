@@ -29,6 +29,11 @@ def test_a_page_runs_as_one_script(page, tmp_path):
     assert run.returncode == 0, run.stderr
 
 
+def test_the_api_page_has_every_public_name():
+    names = re.findall(r" as (\w+)$", (ROOT / "python/tegula/__init__.py").read_text(), re.MULTILINE)
+    assert set(names) <= set(re.findall(r"`(\w+)`", (ROOT / "docs/api.md").read_text()))
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
