@@ -16,6 +16,7 @@ cmake_dependent_option(TEGULA_CUDA "Build the GPU kernels for NVIDIA GPUs" "${fo
 set(TEGULA_ARCHITECTURES "" CACHE STRING "The GPUs to build for. By default 80;90, or gfx90a;gfx942;gfx950")
 option(TEGULA_PYTHON "Build the Python module" OFF)
 option(TEGULA_TESTS "Build the tests" OFF)
+option(TEGULA_RACECHECK "Let compute-sanitizer's racecheck follow the Hopper kernels, at a cost in speed" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)

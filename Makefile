@@ -13,7 +13,7 @@ configure = ln -sf ../../$(BUILD)/_native.so python/tegula/_native.so && \
 	cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DTEGULA_PYTHON=ON -DTEGULA_TESTS=$(1) \
 	-DPython_EXECUTABLE=$(abspath $(VENV))/bin/python $(CMAKE_ARGS)
 
-.PHONY: demo bench test test-amd test-arm test-rocm test-sanitized lint format library wheel clean
+.PHONY: demo bench test test-amd test-arm test-rocm test-sanitized test-gpu-sanitized lint format library wheel clean
 .NOTPARALLEL:
 
 demo: library
@@ -74,6 +74,13 @@ test-sanitized: $(VENV)/run.stamp $(VENV)/test.stamp
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) libstdc++.so.6" ASAN_OPTIONS=detect_leaks=0 \
 		pytest --capture=sys -k 'not emulated' $(wildcard $(patsubst %,tests/python/test_%*.py,conv cpu layout mixer mla norm ssd))
 
+# On an NVIDIA GPU: every kernel under the four tools of compute-sanitizer. racecheck needs a build of its own.
+SANITIZE = python tests/python/sanitize.py --sanitizer $(VENV)/lib/*/site-packages/nvidia/cu13/bin/compute-sanitizer
+test-gpu-sanitized: $(VENV)/test.stamp $(VENV)/sanitizer.stamp
+	$(MAKE) library BUILD=build-racecheck CMAKE_ARGS='$(CMAKE_ARGS) -DTEGULA_RACECHECK=ON'
+	$(SANITIZE) --tool racecheck; races=$$?; $(MAKE) library && exit $$races
+	$(SANITIZE) --tool memcheck --tool initcheck --tool synccheck
+
 lint: $(VENV)/run.stamp $(VENV)/lint.stamp
 	@clang-format --dry-run --Werror $(CXX_FILES) && echo "clang-format: ok"
 	ruff format --check
@@ -95,7 +102,7 @@ wheel: $(VENV)/pip.stamp
 	pip wheel --no-deps --wheel-dir dist .
 
 clean:
-	rm -rf build build-amd build-arm build-rocm build-sanitized dist python/tegula/_native.so
+	rm -rf build build-amd build-arm build-racecheck build-rocm build-sanitized dist python/tegula/_native.so
 
 $(VENV)/pip.stamp:
 	$(PYTHON) -m venv $(VENV)

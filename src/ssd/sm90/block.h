@@ -94,7 +94,7 @@ struct Block {
   }
 
   /// Every warp calls this once, before its first use of a barrier.
-  TEGULA_DEVICE static void await_barriers() { sync_threads(2, threads); }
+  TEGULA_DEVICE static void await_barriers() { sync_roles(2, threads); }
 
   /// Comes before a role's first read of an input, as late as it can. After a summary pass the inputs are known to be
   /// ready, since that lets the next grid start only once it has waited itself.

@@ -55,6 +55,7 @@ class Mover {
     for (int unused_stages = block_.stages; oldest_.any(); unused_stages = std::max(unused_stages - 1, 0)) {
       if (unused_stages == 0) {
         Block::done().wait(oldest_.stage);
+        fence_shared_for_async();  // For the scanners' loads and stores, on their behalf.
         if constexpr (Block::has_output) store_output();
         Block::retired()[oldest_.weights].arrive_warp();
       }
@@ -88,7 +89,6 @@ class Mover {
   }
 
   TEGULA_DEVICE void store_output() const {
-    fence_shared_for_async();  // For the scanners' stores, on their behalf.
     // TMA cuts a tile only at the tensor's edge.
     if (oldest_.count() < chunk_tokens && oldest_.span.end < block_.problem.length) return store_short_output();
     if (elect_lane()) {

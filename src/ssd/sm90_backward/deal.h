@@ -160,13 +160,16 @@ struct AddParts {
     constexpr int in_flight = 8;
     Part::Quad totals = load_global(deal.part(deal.first_slot(first, item), columns).quads + quad);
     for (int next = first + 1; next <= last; next += in_flight) {
-      Part::Quad read[in_flight];
+      bool is_there[in_flight];
       TEGULA_UNROLL
-      for (int i = 0; i < in_flight; ++i)
-        read[i] = load_global(deal.part(smaller(next + i, last), columns).quads + quad);
+      for (int i = 0; i < in_flight; ++i) is_there[i] = !deal.is_idle(smaller(next + i, last)) && next + i <= last;
+      Part::Quad read[in_flight] = {};
       TEGULA_UNROLL
       for (int i = 0; i < in_flight; ++i) {
-        if (next + i > last || deal.is_idle(next + i)) continue;
+        if (is_there[i]) read[i] = load_global(deal.part(next + i, columns).quads + quad);
+      }
+      TEGULA_UNROLL
+      for (int i = 0; i < in_flight; ++i) {
         TEGULA_UNROLL
         for (int k = 0; k < 4; ++k) totals[k] += read[i][k];
       }

@@ -103,6 +103,7 @@ class Loader {
 
   TEGULA_DEVICE void load_weights(int frame, int head) const {
     const Barrier noted = Block::noted()[at_];
+    fence_shared_for_async();  // For the finisher's loads, on its behalf.
     noted.arrive_and_expect(FrameWeights::bytes);
     bulk_load(Block::weights(at_).base, block_.frames.weights_of(block_.problem, frame, head), FrameWeights::bytes,
               noted);

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include "tegula/tile/arch/cuda/racecheck.h"
 #include "tegula/tile/arch/cuda/status.h"
 #include "tegula/tile/arch/kernel.h"
 
@@ -11,11 +12,13 @@ namespace arch {
 
 template <class Kernel, int Resident = resident_blocks<Kernel>()>
 __global__ __launch_bounds__(Kernel::threads, Resident) void entry(const __grid_constant__ Kernel kernel) {
+  racecheck::init_barriers();
   kernel();
 }
 
 template <class Kernel>
 __global__ __maxnreg__(Kernel::register_cap) void capped_entry(const __grid_constant__ Kernel kernel) {
+  racecheck::init_barriers();
   kernel();
 }
 
@@ -70,7 +73,7 @@ void launch(const Kernel& kernel, const Launch& shape) {
   }
   const cudaLaunchConfig_t config{dim3(shape.blocks),
                                   dim3(Kernel::threads),
-                                  static_cast<size_t>(shape.shared_bytes),
+                                  static_cast<size_t>(arch::racecheck::with_barriers(shape.shared_bytes)),
                                   static_cast<cudaStream_t>(shape.stream),
                                   attributes,
                                   count};

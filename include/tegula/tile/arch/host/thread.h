@@ -59,6 +59,8 @@ inline void sync_threads(int name, int threads) {
   host::converge(host::named_barrier, &arrival, name);
 }
 
+inline void sync_roles(int name, int threads) { sync_threads(name, threads); }
+
 inline void arrive_threads(int name, int threads) {
   host::NamedArrival arrival{name, threads, false};
   host::converge(host::named_barrier, &arrival, name);

@@ -1,6 +1,7 @@
 // Thread indices, barriers among threads, and exchanges within a warp.
 #pragma once
 
+#include "tegula/tile/arch/cuda/racecheck.h"
 #include "tegula/tile/arch/lanes.h"
 #include "tegula/tile/arch/types.h"
 
@@ -11,15 +12,23 @@ TEGULA_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % Lanes::wa
 TEGULA_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
 TEGULA_DEVICE int block_count() { return static_cast<int>(gridDim.x); }
 
-TEGULA_DEVICE void sync_warp() { __syncwarp(); }
+TEGULA_DEVICE void sync_warp() {
+  arch::racecheck::pass_barrier();
+  __syncwarp();
+}
 TEGULA_DEVICE void sync_block() { __syncthreads(); }
 
-/// Named barriers 1 to 15, among `threads` threads in whole warps.
+/// Named barriers 1 to 15, among `threads` threads in whole warps. Those that wait do so at one place in the code.
 TEGULA_DEVICE void sync_threads(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 TEGULA_DEVICE void arrive_threads(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+/// `sync_threads` for warps that wait at different places.
+TEGULA_DEVICE void sync_roles(int name, int threads) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
 /// `sync_threads`, which also returns whether any of those threads voted yes.
