@@ -41,17 +41,20 @@ def differentiate(rule: Rule, run: Callable[[Arguments], Any], arguments: Argume
         for name, x in arguments.items():
             if name.startswith("initial_") and getattr(x, "requires_grad", False):
                 raise ValueError(f"{rule.name}: {name} must not require a gradient if initial_slots is given")
+    # Asking whether something is a tensor is slow, so each argument is asked once.
+    tensors = {name: x for name, x in arguments.items() if x is not None and isinstance(x, Tensor)}
+    options = {name: value for name, value in arguments.items() if name not in tensors}
     states = [name for name, slots in rule.carries.items() if arguments[slots] is None]
-    targets = {name: arguments[name] for name in (*rule.outputs, *states) if isinstance(arguments[name], Tensor)}
+    targets = {name: tensors[name] for name in (*rule.outputs, *states) if name in tensors}
     inputs = [
-        (name, x)
-        for name, value in arguments.items()
-        if name not in targets and name not in rule.carries
-        for x in (value if isinstance(value, list | tuple) else (value,))
-        if isinstance(x, Tensor) and x.requires_grad
+        (name, x) for name, x in tensors.items() if x.requires_grad and name not in targets and name not in rule.carries
     ]
+    for name, value in options.items():
+        if isinstance(value, (list, tuple)):
+            inputs += [(name, x) for x in value if getattr(x, "requires_grad", False)]
     twins = {name: x.detach().clone() if traced else x.detach() for name, x in targets.items()}
-    call = SimpleNamespace(rule=rule, run=run, arguments=arguments, twins=twins, names=[name for name, _ in inputs])
+    names = [name for name, _ in inputs]
+    call = SimpleNamespace(rule=rule, run=run, tensors=tensors, options=options, twins=twins, names=names)
     values = _Recorded.apply(call, *(x for _, x in inputs))  # type: ignore[no-untyped-call]
 
     count = len(values) - len(rule.carries)
@@ -70,15 +73,14 @@ class _Recorded(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: Any, *_inputs: Tensor) -> tuple[Any, ...]:
-        ctx.rule, ctx.names = call.rule, call.names
-        saved = _inputs_to_save(call.rule, call.arguments)
-        results = as_tuple(call.run({**call.arguments, **call.twins}))
+        ctx.rule, ctx.names, ctx.options = call.rule, call.names, call.options
+        saved = _inputs_to_save(call.rule, call.tensors)
+        results = as_tuple(call.run({**call.options, **call.tensors, **call.twins}))
         ctx.count, visible = len(results), len(results) - len(call.rule.keeps)
         saved.update(zip(call.rule.keeps, results[visible:], strict=True))
         ctx.mark_non_differentiable(*(x for x in results[visible:] if x is not None))
         ctx.save_for_backward(*saved.values())
         ctx.saved_names = list(saved)
-        ctx.options = {name: value for name, value in call.arguments.items() if not isinstance(value, Tensor)}
         ctx.blanks = [None if x is None else (x.shape, x.dtype, x.device) for x in results[:visible]]
         ctx.set_materialize_grads(False)
         return *results, *map(call.twins.get, call.rule.carries)
@@ -98,15 +100,16 @@ class _Recorded(torch.autograd.Function):
         return None, *(gradients[name] for name in ctx.names)
 
 
-def _inputs_to_save(rule: Rule, arguments: Arguments) -> dict[str, Tensor]:
-    tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
-    written = [tensors.pop(name) for name in (*rule.outputs, *rule.writes) if name in tensors]
-    # Initial and final states may be one tensor.
-    return {
-        name: x.clone() if any(_share_storage(x, other) for other in written) else x
-        for name, x in tensors.items()
-        if rule.backward is not None and (rule.saves is None or name in rule.saves)
-    }
+def _inputs_to_save(rule: Rule, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    if rule.backward is None:
+        return {}
+    saved = dict(tensors)
+    written = [saved.pop(name) for name in (*rule.outputs, *rule.writes) if name in saved]
+    if rule.saves is not None:
+        saved = {name: x for name, x in saved.items() if name in rule.saves}
+    for other in written:  # Initial and final states may be one tensor.
+        saved |= {name: x.clone() for name, x in saved.items() if _share_storage(x, other)}
+    return saved
 
 
 Result = TypeVar("Result")
