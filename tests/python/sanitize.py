@@ -6,6 +6,7 @@ docs/testing.md says which versions of the tools to use.
 import argparse
 import functools
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,8 +15,8 @@ from pathlib import Path
 
 # Each tool's own options. Kernels are named by patterns in their mangled names.
 TOOLS = {
-    # This kernel has no room for the barriers of TEGULA_RACECHECK.
-    "racecheck": ["--kernel-name-exclude=regex=sm90.*Plain.*Li512ELi64E"],
+    # racecheck takes no proxy fence but the reader's own, and this kernel has no room for TEGULA_RACECHECK's barriers.
+    "racecheck": ["--racecheck-fence-proxy-async=no", "--kernel-name-exclude=regex=sm90.*Plain.*Li512ELi64E"],
     "synccheck": [],
     # initcheck does not see the stores of TMA, which copies to the host and these two kernels read.
     "initcheck": ["--check-api-memory-access=no", "--kernel-name-exclude=regex=sm90.*(4Gate|ChannelSkips)"],
@@ -45,7 +46,7 @@ def moved(arguments, device):
     return {name: move(x) for name, x in arguments.items()}
 
 
-def run_calls(calls, device, patterns=("",)):
+def run_calls(calls, device, pattern=""):
     """Force each GPU kernel on each call that it takes, and return the names of those that are far from the CPU's."""
     import torch
     from torch.utils._pytree import tree_leaves
@@ -59,7 +60,7 @@ def run_calls(calls, device, patterns=("",)):
         expected = tree_leaves(call.function(**moved(arguments, "cpu"), kernel=None))
         for kernel in tegula.kernels():
             name = f"{call.name}: kernel {kernel.name}"
-            if (kernel.operation, kernel.device) != (call.operation, "gpu") or not any(p in name for p in patterns):
+            if (kernel.operation, kernel.device) != (call.operation, "gpu") or not re.search(pattern, name):
                 continue
             try:
                 found = [x.cpu() for x in tree_leaves(call.function(**moved(arguments, device), kernel=kernel.name))]
@@ -77,7 +78,7 @@ def run_calls(calls, device, patterns=("",)):
 def sanitize(tool, shard, options):
     command = [options.sanitizer, f"--tool={tool}", *TOOLS[tool], "--error-exitcode=1", "--show-backtrace=no"]
     command += ["--num-cuda-barriers=96", "--max-connections=256"]
-    command += [sys.executable, __file__, f"--shard={shard}", f"--jobs={options.jobs}", *options.patterns]
+    command += [sys.executable, __file__, f"--shard={shard}", f"--jobs={options.jobs}", options.pattern]
     log = options.logs / f"{tool}-{shard}.log"
     # Without PyTorch's pool, each tensor has bounds of its own and starts uninitialized.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
@@ -90,7 +91,7 @@ def sanitize(tool, shard, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("patterns", nargs="*", default=[""], help="run the calls whose name contains one of these")
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the names of calls to run")
     parser.add_argument("--tool", action="append", choices=TOOLS, help="default: all four")
     parser.add_argument("--sanitizer", default="compute-sanitizer")
     parser.add_argument("--jobs", type=int, default=4, help="processes for each tool")
@@ -100,7 +101,7 @@ def main():
     if options.shard is not None:
         from kernel_calls import CALLS
 
-        return bool(run_calls(CALLS[options.shard :: options.jobs], "cuda", options.patterns))
+        return bool(run_calls(CALLS[options.shard :: options.jobs], "cuda", options.pattern))
     options.logs.mkdir(parents=True, exist_ok=True)
     jobs = [(tool, shard) for tool in options.tool or TOOLS for shard in range(options.jobs)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
