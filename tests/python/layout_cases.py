@@ -85,17 +85,3 @@ class Guarded:
         if not torch.equal(self._bytes.cpu(), wanted):
             wrong = (bits(view) != bits(expected)).nonzero()
             raise AssertionError(f"{label}: {len(wrong)} wrong elements, first {wrong[:3].tolist()}; or a stray store")
-
-
-def each_kernel(backend, operation, run):
-    """Call `run(kernel)` for every kernel that takes the case, and return their names."""
-    ran = []
-    for kernel in backend.kernels(operation):
-        try:
-            run(kernel)
-            ran.append(kernel)
-        except ValueError as error:
-            if "does not support" not in str(error):
-                raise
-    assert ran
-    return ran

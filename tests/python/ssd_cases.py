@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from kernel_tables import each_kernel
 
 import tegula
 from tegula.reference import ssd as reference
@@ -133,15 +134,7 @@ def run(case, kernel, operation="ssd_scan"):
 
 def results(backend, case, operation="ssd_scan"):
     """The results of each kernel of the back end that takes the case, by kernel."""
-    found = {}
-    for kernel in backend.kernels(operation):
-        try:
-            found[kernel] = run(case, kernel, operation)
-        except ValueError as error:
-            if "does not support this call" not in str(error):
-                raise
-    assert found, "no kernel takes this case"
-    return found
+    return each_kernel(backend, operation, lambda kernel: run(case, kernel, operation))
 
 
 def expectation(case, operation="ssd_scan"):

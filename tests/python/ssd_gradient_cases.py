@@ -3,6 +3,7 @@
 import math
 
 import torch
+from kernel_tables import each_kernel
 from ssd_cases import TOKENS, Guarded, arrange, assert_close, random_states, same_bits
 
 import tegula
@@ -81,15 +82,7 @@ def run(case, kernel, layout="dense"):
 
 def results(backend, case, layout="dense"):
     """The gradients of each kernel of the back end that takes the case, by kernel."""
-    found = {}
-    for kernel in backend.kernels("ssd_scan_backward"):
-        try:
-            found[kernel] = run(case, kernel, layout)
-        except ValueError as error:
-            if "does not support this call" not in str(error):
-                raise
-    assert found, "no kernel takes this case"
-    return found
+    return each_kernel(backend, "ssd_scan_backward", lambda kernel: run(case, kernel, layout))
 
 
 def check(backend, case, layout="dense", slack=1, repeat=False):

@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 import torch
-from layout_cases import each_kernel
+from kernel_tables import each_kernel
 from mla_cases import make_call, make_sparse_call, schedule_of
 from random_cases import Draw, labels, seeds
 

@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 import torch
-from layout_cases import each_kernel
+from kernel_tables import each_kernel
 from mla_cases import assert_matches, bounds_of, decode, kernels_for
 from random_cases import Draw, labels, seeds
 from ssd_cases import TOKENS, TOLERANCE, assert_close, same_bits

@@ -7,7 +7,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from layout_cases import DTYPES, Guarded, bits, decode, each_kernel, encode, limits
+from kernel_tables import each_kernel
+from layout_cases import DTYPES, Guarded, bits, decode, encode, limits
 
 import tegula
 
@@ -27,7 +28,7 @@ def check_permute(backend, x, dims, dtype, **placement):
         assert tegula.permute(x, dims, out=out.tensor, kernel=kernel) is out.tensor
         out.check(expected, kernel)
 
-    return each_kernel(backend, "permute", run)
+    return list(each_kernel(backend, "permute", run))
 
 
 def source(backend, shape, dtype, **placement):

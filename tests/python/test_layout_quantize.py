@@ -5,7 +5,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from layout_cases import FORMATS, WIDE, Guarded, bits, decode, each_kernel, encode, limits
+from kernel_tables import each_kernel
+from layout_cases import FORMATS, WIDE, Guarded, bits, decode, encode, limits
 
 import tegula
 
@@ -82,7 +83,9 @@ def check_both_ways(backend, x, format, block, scale_dtype=F32, outer=None, tran
         tegula.dequantize(codes_in, scales_in, out=out.tensor, kernel=kernel, **options)
         out.check(restored.mT if transpose else restored, f"values of {kernel}")
 
-    return each_kernel(backend, "quantize", run_quantize), each_kernel(backend, "dequantize", run_dequantize)
+    return list(each_kernel(backend, "quantize", run_quantize)), list(
+        each_kernel(backend, "dequantize", run_dequantize)
+    )
 
 
 RECIPES = {
