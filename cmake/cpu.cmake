@@ -4,12 +4,13 @@ file(GLOB cpu_sources CONFIGURE_DEPENDS src/*/cpu*.cpp)
 
 # The CPU kernels that are written on src/cpu's vectors.
 set(vector_sources src/conv/cpu.cpp src/layout/cpu_copy.cpp src/layout/cpu_quantize.cpp src/mla/cpu.cpp
-  src/norm/cpu.cpp src/ssd/cpu.cpp src/ssd/cpu_backward.cpp src/ssd/cpu_step.cpp)
+  src/mla/cpu_transfer.cpp src/norm/cpu.cpp src/ssd/cpu.cpp src/ssd/cpu_backward.cpp src/ssd/cpu_step.cpp)
 list(TRANSFORM vector_sources PREPEND ${PROJECT_SOURCE_DIR}/)
 list(REMOVE_ITEM cpu_sources ${vector_sources})
 
 # Without this, GCC does not vectorize loops that select between the results of float arithmetic.
-set_property(SOURCE src/layout/cpu_copy.cpp src/layout/cpu_quantize.cpp PROPERTY COMPILE_OPTIONS -fno-trapping-math)
+set_property(SOURCE src/layout/cpu_copy.cpp src/layout/cpu_quantize.cpp src/mla/cpu_transfer.cpp
+  PROPERTY COMPILE_OPTIONS -fno-trapping-math)
 
 add_library(tegula_cpu OBJECT ${runtime_sources} ${cpu_sources})
 target_link_libraries(tegula_cpu PUBLIC tegula_options OpenMP::OpenMP_CXX)

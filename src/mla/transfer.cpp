@@ -3,6 +3,7 @@
 
 #include "tegula/mla.h"
 
+#include "cpu/level.h"
 #include "mla/pool.h"
 #include "mla/rows.h"
 
@@ -10,19 +11,21 @@ namespace tegula {
 namespace mla {
 namespace {
 
-const Operation<Transfer> writing("mla_write", {
+const Operation<Transfer> writing("mla_write",
+                                  {
 #if TEGULA_WITH_GPU
-                                                   &write_gpu,
+                                      &write_gpu,
 #endif
-                                                   &write_cpu,
-                                               });
+                                  },
+                                  cpu::kernels<Transfer>());
 
-const Operation<Transfer> gathering("mla_gather", {
+const Operation<Transfer> gathering("mla_gather",
+                                    {
 #if TEGULA_WITH_GPU
-                                                      &gather_gpu,
+                                        &gather_gpu,
 #endif
-                                                      &gather_cpu,
-                                                  });
+                                    },
+                                    cpu::kernels<Transfer>());
 
 View<3> read_values(Argument argument, const Tensor& values, const Transfer& transfer) {
   argument.contiguous_last_axis();
@@ -117,7 +120,8 @@ void mla_write(const MlaTokens& tokens, const Context& context) {
 }
 
 void mla_gather(const MlaTokens& tokens, const Context& context) {
-  const mla::Transfer transfer = mla::read_transfer("mla_gather", tokens);
+  mla::Transfer transfer = mla::read_transfer("mla_gather", tokens);
+  transfer.gathers = true;
   const auto check_values = [&](std::string_view name, const Tensor& values) {
     mla::check_written({"mla_gather", name, values}, "cache", tokens.cache, "cache_rope", tokens.cache_rope,
                        tokens.slots);

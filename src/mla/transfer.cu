@@ -8,7 +8,7 @@ namespace {
 
 using namespace tile;
 
-struct GlobalMemory {
+struct GlobalMemory : ByPairs {
   template <class T>
   TEGULA_DEVICE static T load(const std::byte* source) {
     if constexpr (sizeof(T) < 4) {

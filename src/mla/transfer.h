@@ -37,6 +37,7 @@ struct Transfer {
   const float* scale;  ///< Optional.
   CacheFormat format;
   bool aligned;  ///< Every run is whole, lies in one tensor on each side, and is 16-byte aligned there.
+  bool gathers = false;
 
   [[nodiscard]] TEGULA_HOST_DEVICE bool in_pool(int64_t slot) const { return slot >= 0 && slot < slot_count; }
 
@@ -65,27 +66,30 @@ using Run = std::array<float, run_columns>;
 template <class T>
 using Words = std::array<uint32_t, run_columns * width_of<T> / 32>;
 
-template <class T, class Value>
-TEGULA_HOST_DEVICE Words<T> encode_run(Value value) {
-  Words<T> words{};
-  TEGULA_UNROLL
-  for (int i = 0; i < run_columns; i += 2) {
-    words[i * width_of<T> / 32] |= pack<T>(value(i), value(i + 1)) << (i * width_of<T> % 32);
+/// Converts two values at a time, as a GPU does.
+struct ByPairs {
+  template <class T, class Value>
+  TEGULA_HOST_DEVICE static Words<T> encode(Value value) {
+    Words<T> words{};
+    TEGULA_UNROLL
+    for (int i = 0; i < run_columns; i += 2) {
+      words[i * width_of<T> / 32] |= pack<T>(value(i), value(i + 1)) << (i * width_of<T> % 32);
+    }
+    return words;
   }
-  return words;
-}
 
-template <class T>
-TEGULA_HOST_DEVICE Run decode_run(const Words<T>& words, float scale = 1) {
-  Run run;
-  TEGULA_UNROLL
-  for (int i = 0; i < run_columns; i += 2) {
-    const FloatPair pair = unpack<T>(words[i * width_of<T> / 32] >> (i * width_of<T> % 32));
-    run[i] = pair.first * scale;
-    run[i + 1] = pair.second * scale;
+  template <class T>
+  TEGULA_HOST_DEVICE static Run decode(const Words<T>& words, float scale = 1) {
+    Run run;
+    TEGULA_UNROLL
+    for (int i = 0; i < run_columns; i += 2) {
+      const FloatPair pair = unpack<T>(words[i * width_of<T> / 32] >> (i * width_of<T> % 32));
+      run[i] = pair.first * scale;
+      run[i + 1] = pair.second * scale;
+    }
+    return run;
   }
-  return run;
-}
+};
 
 /// The bits of a run's extreme value, turned so that the sign is lowest. Such ranks are ordered by magnitude, with NaN
 /// on top, and the negative of two equal magnitudes wins.
@@ -110,7 +114,8 @@ TEGULA_HOST_DEVICE Format::Scale choose_scale(uint32_t rank) {
   return from_float<typename Format::Scale>(magnitude == 0 ? 0 : by_sign && (rank & 1) == 0 ? -scale : scale);
 }
 
-/// One run of one row. `Memory` has `load<T>(address)` and `store(address, value)` for aligned values.
+/// One run of one row. `Memory` has `load<T>(address)` and `store(address, value)` for aligned values, and
+/// converts runs as `ByPairs` does.
 template <class Format, class Memory>
 struct RunMover {
   using Code = Format::Code;
@@ -124,7 +129,8 @@ struct RunMover {
     if (transfer.aligned) {
       if (transfer.latent.dtype == DType::f32) return Memory::template load<Run>(values());
       const auto words = Memory::template load<Words<bf16>>(values());
-      return transfer.latent.dtype == DType::f16 ? decode_run<f16>(words) : decode_run<bf16>(words);
+      return transfer.latent.dtype == DType::f16 ? Memory::template decode<f16>(words)
+                                                 : Memory::template decode<bf16>(words);
     }
     Run run{};
     for_each_value([&](int i, const View<3>& view, int column) { run[i] = view.load(token, kv_head, column); });
@@ -135,7 +141,8 @@ struct RunMover {
     if (transfer.aligned) {
       if (transfer.latent.dtype == DType::f32) return Memory::store(values(), run);
       const auto value = [&](int i) { return run[i]; };
-      Memory::store(values(), transfer.latent.dtype == DType::f16 ? encode_run<f16>(value) : encode_run<bf16>(value));
+      Memory::store(values(), transfer.latent.dtype == DType::f16 ? Memory::template encode<f16>(value)
+                                                                  : Memory::template encode<bf16>(value));
       return;
     }
     for_each_value([&](int i, const View<3>& view, int column) { view.store(run[i], token, kv_head, column); });
@@ -146,13 +153,13 @@ struct RunMover {
     requires(Format::scaled)
   {
     if (first >= Format::coded_columns) {
-      Memory::store(rope_of(row), encode_run<bf16>([&](int i) { return run[i]; }));
+      Memory::store(rope_of(row), Memory::template encode<bf16>([&](int i) { return run[i]; }));
       return;
     }
     using Scale = Format::Scale;
     const Scale scale = choose_scale<Format>(rank);
     const Unscale unscale(to_float(scale));
-    Memory::store(codes_of(row), encode_run<Code>([&](int i) { return unscale(run[i]); }));
+    Memory::store(codes_of(row), Memory::template encode<Code>([&](int i) { return unscale(run[i]); }));
     if (first % Format::group == 0) Memory::store(scale_of(row), scale);
     if constexpr (Format::groups * sizeof(Scale) < Format::scale_bytes) {
       if (first == 0) Memory::store(row.scales + Format::groups * sizeof(Scale), Scale{});
@@ -167,7 +174,7 @@ struct RunMover {
       if constexpr (Half<Code>) return run[i];
       return magnitude_bits(run[i]) >= 0x7f800000 ? plain_nan : unscale(run[i]);  // Infinity would saturate.
     };
-    if (transfer.aligned) return Memory::store(code_at(row, first), encode_run<Code>(value));
+    if (transfer.aligned) return Memory::store(code_at(row, first), Memory::template encode<Code>(value));
     TEGULA_UNROLL
     for (int i = 0; i < run_columns; ++i) {
       if (first + i < transfer.width) Memory::store(code_at(row, first + i), from_float<Code>(value(i)));
@@ -176,12 +183,14 @@ struct RunMover {
 
   [[nodiscard]] TEGULA_HOST_DEVICE Run decode(const cache::Row& row) const {
     if constexpr (Format::scaled) {
-      if (first >= Format::coded_columns) return decode_run<bf16>(Memory::template load<Words<bf16>>(rope_of(row)));
-      return decode_run<Code>(Memory::template load<Words<Code>>(codes_of(row)),
-                              to_float(Memory::template load<typename Format::Scale>(scale_of(row))));
+      if (first >= Format::coded_columns)
+        return Memory::template decode<bf16>(Memory::template load<Words<bf16>>(rope_of(row)));
+      return Memory::template decode<Code>(Memory::template load<Words<Code>>(codes_of(row)),
+                                           to_float(Memory::template load<typename Format::Scale>(scale_of(row))));
     } else {
       const float scale = tensor_scale();
-      if (transfer.aligned) return decode_run<Code>(Memory::template load<Words<Code>>(code_at(row, first)), scale);
+      if (transfer.aligned)
+        return Memory::template decode<Code>(Memory::template load<Words<Code>>(code_at(row, first)), scale);
       Run run{};
       TEGULA_UNROLL
       for (int i = 0; i < run_columns; ++i) {
@@ -248,7 +257,5 @@ void with_format_of(const Transfer& transfer, Body body) {
 
 extern const Kernel<Transfer> write_gpu;
 extern const Kernel<Transfer> gather_gpu;
-extern const Kernel<Transfer> write_cpu;
-extern const Kernel<Transfer> gather_cpu;
 
 }  // namespace tegula::mla
