@@ -9,11 +9,9 @@ namespace {
 /// The blocks that a multiprocessor has registers for.
 constexpr int most_resident(int rows) { return rows == strip_rows ? 3 : 2; }
 
-/// It does not let the next grid start early: the blocks that combine would crowd onto the first multiprocessors to
-/// come free.
 template <class T, int Rows, Reading How>
 struct Decode {
-  static constexpr int threads = warps * warp_size;
+  static constexpr int threads = block_threads;
   static constexpr int blocks_per_multiprocessor = most_resident(Rows);
   using Memory = Layout<Rows, How>;
 
@@ -21,19 +19,30 @@ struct Decode {
 
   TEGULA_DEVICE void operator()() const {
     wait_for_previous_grid();
-    Walker walker(find_share<threads>(job.split, thread_index(), Memory::scratch(), [] { sync_block(); }));
+    const Share share = find_share<threads>(job.split, thread_index(), Memory::scratch(), [] { sync_block(); });
+    if (thread_index() == 0) store_record(Memory::walk(), Walk{Walker(share)});
     TEGULA_NO_UNROLL
     while (true) {
-      const Piece piece = walker.next(job.split);
-      if (piece.tiles == 0) break;
-      if (piece.rows == 0) continue;
-      if (thread_index() == 0) store_record(Memory::piece(), piece);
+      if (thread_index() == 0) take_piece();
       sync_block();
+      if (shuffle(load_record<Piece>(Memory::piece()).tiles, 0) == 0) break;
       const int passes = How == Reading::general ? ceil_div(job.split.problem.value_width, window_latent) : 1;
       TEGULA_NO_UNROLL
       for (int pass = 0; pass < passes; ++pass) Attention<T, Rows, How>(job, pass).run();
     }
     if (How == Reading::general && !job.cuts) write_padding();
+  }
+
+  /// One thread does this for the block.
+  TEGULA_DEVICE void take_piece() const {
+    Walk walk = load_record<Walk>(Memory::walk());
+    Piece piece;
+    TEGULA_NO_UNROLL
+    do {
+      piece = walk.walker.next(job.split);
+    } while (piece.tiles != 0 && piece.rows == 0);
+    store_record(Memory::walk(), walk);
+    store_record(Memory::piece(), piece);
   }
 
   /// Otherwise the kernel that combines does this.
@@ -61,6 +70,8 @@ struct Choice {
   bool raw;
   Slicing slicing;
   int rows;
+  int resident;  ///< Blocks on a multiprocessor.
+  bool deep;     ///< Whether they have the most stages.
   Plan plan;
 };
 
@@ -79,14 +90,39 @@ auto with_kernel(const Choice& choice, Body body) {
 }
 
 int shared_bytes(const Choice& choice) {
-  return with_kernel(choice, [&]<class, int Rows, Reading How>() { return Layout<Rows, How>::of(choice.raw).bytes(); });
+  return with_kernel(
+      choice, [&]<class, int Rows, Reading How>() { return Layout<Rows, How>::of(choice.raw, choice.deep).bytes(); });
 }
 
-/// As many blocks as registers and shared memory allow.
-int resident_blocks(const Choice& choice, const DeviceInfo& device) {
-  constexpr int reserved = 1024;  // For each block but the first.
-  const int fitting = (device.shared_bytes + reserved) / (shared_bytes(choice) + reserved);
-  return within(fitting, 1, most_resident(choice.rows)) * device.multiprocessors;
+constexpr int reserved_bytes = 1024;  ///< Of shared memory, for each block but the first.
+
+int fitting_blocks(const Choice& choice, const DeviceInfo& device) {
+  return (device.shared_bytes + reserved_bytes) / (shared_bytes(choice) + reserved_bytes);
+}
+
+/// A further block on each multiprocessor hides more of a step's latency. But it loads queries, and leaves parts to be
+/// combined, which a short call does not pay back.
+int wanted_blocks(const Problem& problem, const Choice& choice, int gang, int multiprocessors) {
+  // CDNA cannot wait for some copies and not for others, so only more blocks keep more of them in flight.
+  if (TEGULA_CDNA || choice.reading == Reading::general || choice.rows > strip_rows) return most_resident(choice.rows);
+
+  // The most tiles of a multiprocessor for which one block is faster, and two, as fitted on an H100.
+  using Limits = std::pair<int64_t, int64_t>;
+  const auto [for_one, for_two] = choice.reading == Reading::direct ? Limits{1, INT64_MAX}
+                                  : choice.raw                      ? Limits{1, 8}
+                                                                    : Limits{16, 64};
+  const int64_t slabs = int64_t{problem.requests()} * problem.kv_heads * gang;
+  const int64_t tiles = ceil_div(slabs * ceil_div(problem.most_keys(), tile_keys), multiprocessors);
+  const int for_keys = tiles <= for_one ? 1 : tiles <= for_two ? 2 : 3;
+
+  // With many requests, one block starts its next while the others run.
+  return static_cast<int>(within<int64_t>(ceil_div(slabs, multiprocessors), for_keys, most_resident(choice.rows)));
+}
+
+/// Blocks that start early would gather unevenly where there is room for more than were planned.
+int padded_bytes(const Choice& choice, const DeviceInfo& device) {
+  const bool has_room = choice.resident < most_resident(choice.rows);
+  return std::max(shared_bytes(choice), has_room ? device.shared_bytes / (choice.resident + 1) + reserved_bytes : 0);
 }
 
 Choice choose(const Problem& problem, const DeviceInfo& device) {
@@ -107,8 +143,13 @@ Choice choose(const Problem& problem, const DeviceInfo& device) {
   const int rows = ceil_div(problem.tokens(), std::max(problem.requests(), 1)) * problem.group();
   choice.rows = general || rows <= strip_rows ? strip_rows : 2 * strip_rows;
   if (shared_bytes(choice) > device.shared_bytes) choice.rows = strip_rows;
-  const int blocks = resident_blocks(choice, device);
-  const int gang = std::min({ceil_div(rows, choice.rows), blocks, 8});
+  const int widest_gang = std::min(ceil_div(rows, choice.rows), 8);
+  choice.resident =
+      within(fitting_blocks(choice, device), 1, wanted_blocks(problem, choice, widest_gang, device.multiprocessors));
+  choice.deep = choice.resident <= (choice.reading == Reading::direct ? 2 : 1);
+  choice.deep = choice.deep && fitting_blocks(choice, device) >= choice.resident;
+  const int blocks = choice.resident * device.multiprocessors;
+  const int gang = std::min(widest_gang, blocks);
   choice.plan = make_plan(problem, Team::of(choice.rows, gang), blocks);
   if (!can_cut(problem)) choice.plan.max_length = tile_keys;
   return choice;
@@ -119,12 +160,13 @@ void launch_decode(const Problem& problem, const Choice& choice, const Resources
   const int windows = std::max(ceil_div(problem.value_width, window_latent), ceil_div(problem.rope_width, window_rope));
   for (int first = 0; first < problem.tokens(); first += choice.plan.launch_tokens) {
     const Decode<T, Rows, How> decode{{.split = make_split(problem, choice.plan, first, resources.workspace),
-                                       .layout = Layout<Rows, How>::of(choice.raw),
+                                       .layout = Layout<Rows, How>::of(choice.raw, choice.deep),
                                        .slicing = choice.slicing,
                                        .windows = windows,
+                                       .slack = problem.max_scores ? 0.0F : 6.0F,
                                        .cuts = can_cut(problem)}};
     launch(decode, {.blocks = choice.plan.blocks,
-                    .shared_bytes = decode.job.layout.bytes(),
+                    .shared_bytes = padded_bytes(choice, resources.device),
                     .stream = resources.stream,
                     .overlap_previous = true});
     if (!decode.job.cuts) continue;

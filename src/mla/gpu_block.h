@@ -1,7 +1,9 @@
 // A block of the portable kernel attends to one piece: it runs through the keys, and writes the rows.
 #pragma once
 
+#include "mla/gpu_direct.h"
 #include "mla/gpu_slices.h"
+#include "mla/gpu_softmax.h"
 #include "mla/gpu_strip.h"
 
 namespace tegula::mla::gpu {
@@ -13,60 +15,66 @@ struct Job {
   Layout<Rows, How> layout;
   Slicing slicing;
   int windows;  ///< That a row's columns fill.
+  float slack;  ///< Of the softmax's base.
   bool cuts;    ///< Whether a row's keys may be cut among blocks. If not, a piece's one tile stands for them all.
 };
 
 /// Products are in T. Where values are wider than a window, general reading makes a pass over the keys for each.
 ///
-/// Direct reading is bound by the latency of a step, so there the values lag one step behind: a step's weights are
-/// worked out beside the next one's scores, and multiplied while the warps add those up.
+/// Direct reading is bound by its instructions, so there the values lag one step behind: the block meets once a step,
+/// and multiplies the last step's values beside this one's softmax.
 template <class T, int Rows, Reading How>
 class Attention {
   using Memory = Layout<Rows, How>;
   static constexpr int strip_count = Rows / strip_rows;
   static constexpr bool general = How == Reading::general;
   static constexpr bool direct = How == Reading::direct;
-  static constexpr int stages = Memory::stages;
-  static constexpr float slack = 6;
-  using Weights = typename Strip<T>::Block[strip_count];
+  struct Nothing {};
+  using OwnRow = RowSoftmax<T, Rows>;
 
  public:
   TEGULA_DEVICE Attention(const Job<Rows, How>& job, int pass)
-      : job_(job), problem_(job.split.problem), warp_(warp_index()), pass_(pass) {}
+      : job_(job),
+        problem_(job.split.problem),
+        warp_(warp_index()),
+        pass_(pass),
+        row_(Memory::exchange(), warp_),
+        direct_(direct_keys()) {}
 
   TEGULA_DEVICE void run() {
     const int steps = start();
-    Scores scores[strip_count];
-    Weights weights;
-    for_each_strip([&](int i) { fill(scores[i], -infinity); });
+    const int stages = layout().stages;
+    int turn = 0;  // Exchanges and stages are named by their offsets.
+    int stage = 0;
+    int previous = 0;
+    int free = (stages - 1) * layout().stage_bytes;
     TEGULA_NO_UNROLL
     for (int step = 0; step < steps; ++step) {
-      if (step % batch_steps == batch_steps - stages) look_up(step / batch_steps + 1);
-      if constexpr (direct) weigh(weights, scores);
-      for_each_strip([&](int i) { fill(scores[i], 0.0F); });
-      const auto keys = score_keys(scores, step, steps);
+      if constexpr (How == Reading::staged) start_copies(free, step + stages - 1, steps);
+      if constexpr (!general) wait_for_keys();
+      Scores own_share[strip_count] = {};
+      const auto keys = score_keys(own_share, stage, step);
+      if constexpr (direct) row_.weigh(other(turn));
+      row_.store_share(turn, own_share);
+      const auto lagging = values_of(previous);
+      sync_block();
 
-      const auto* address = load_shared<std::byte*>(Memory::address(step * step_keys + lane_index() % step_keys));
-      const auto absent = static_cast<uint32_t>(ballot(address == nullptr));
-      add_shares(scores, step);
-      if constexpr (direct) {
-        add_values(strips_, weights, RawSlice{stage_of(larger(step - 1, 0))});
-        sync_warp();
-        start_copies(step + 2, steps);
-      }
+      const auto* address = load_shared<std::byte*>(Memory::address(step * step_keys) + lane_key_);
+      if constexpr (direct) add_weighted(other(turn), lagging);
+      row_.add_shares(turn, scale_);
+      if constexpr (direct) start_copies(free, step + stages - 1, steps);
+      settle_step(step, address == nullptr);
+      if constexpr (!direct) catch_up(turn, keys);
 
-      if (absent != 0 || step >= unmasked_steps_) mask_strips(scores, step, absent);
-      make_room(strips_, scores, problem_.max_scores ? 0 : slack);
-      if constexpr (!direct) {
-        weigh(weights, scores);
-        add_values(strips_, weights, keys);
-        sync_warp();
-      }
+      turn = other(turn);
+      previous = free = stage;
+      stage += layout().stage_bytes;
+      if (stage == stages * layout().stage_bytes) stage = 0;
     }
+    allow_next_grid();
     if constexpr (direct) {
       wait_copies();
-      weigh(weights, scores);
-      if (steps > 0) add_values(strips_, weights, RawSlice{stage_of(steps - 1)});
+      if (steps > 0) catch_up(other(turn), values_of(previous));
     }
     finish();
   }
@@ -78,14 +86,24 @@ class Attention {
     for (int strip = 0; strip < strip_count; ++strip) visit(strip);
   }
 
-  [[nodiscard]] TEGULA_DEVICE Memory layout() const { return Memory::of(How != Reading::staged || job_.layout.raw()); }
+  [[nodiscard]] TEGULA_DEVICE Memory layout() const {
+    return How == Reading::staged ? job_.layout : Memory{RawSlice::bytes, job_.layout.stages};
+  }
 
   [[nodiscard]] TEGULA_DEVICE Slicing slicing() const {
     return direct ? Slicing::of<cache::E4m3>(problem_) : job_.slicing;
   }
 
-  [[nodiscard]] TEGULA_DEVICE Shared stage_of(unsigned step) const {
-    return layout().stage(warp_, static_cast<int>(step % stages));
+  [[nodiscard]] TEGULA_DEVICE Shared stage_at(int offset) const { return layout().stage(warp_, 0) + offset; }
+
+  TEGULA_DEVICE static int other(int turn) { return Exchange<Rows>::bytes - turn; }
+
+  [[nodiscard]] TEGULA_DEVICE auto direct_keys() const {
+    if constexpr (direct) {
+      return DirectKeys<strip_count>({stage_at(0)}, spare(), problem_, warp_);
+    } else {
+      return Nothing{};
+    }
   }
 
   TEGULA_DEVICE static Piece piece() { return load_record<Piece>(Memory::piece()); }
@@ -100,8 +118,9 @@ class Attention {
   TEGULA_DEVICE int start() {
     const Piece own = piece();
     const int first_key = own.first_tile * tile_keys;
-    const int steps = ceil_div(larger(end_key(own) - first_key, 0), step_keys);
-    unmasked_steps_ = (problem_.unmasked_keys(own.request) - first_key) / step_keys;
+    // All lanes agree already. This tells the compiler, which then counts in the warp's shared registers.
+    const int steps = shuffle(ceil_div(larger(end_key(own) - first_key, 0), step_keys), 0);
+    unmasked_steps_ = shuffle((problem_.unmasked_keys(own.request) - first_key) / step_keys, 0);
     entry_ = load_entry(own, 0);
 
     QueryRuns<T> queries[strip_count];
@@ -115,12 +134,19 @@ class Attention {
     look_up(0);
     sync_block();
     if constexpr (!general) {
-      start_copies(0, steps);
+      start_copies(0, 0, steps);
       for_each_strip([&](int i) {
         queries[i].store(spare(), problem_, direct);
         strips_[i].take_queries(spare());
       });
-      if constexpr (direct) start_copies(1, steps);
+      if constexpr (direct) direct_.park_queries(strips_);
+      TEGULA_NO_UNROLL
+      for (int step = 1; step < layout().stages - 1; ++step) start_copies(step * layout().stage_bytes, step, steps);
+    }
+    if (OwnRow::leads() && OwnRow::row() < own.rows) {
+      const Place place = job_.split.place(own, OwnRow::row());
+      Memory::destinations().store(OwnRow::row(),
+                                   {place, job_.cuts ? job_.split.link_row(own, OwnRow::row(), place) : -1});
     }
     for_each_strip([&](int i) { strips_[i].clear(); });
     return steps;
@@ -134,7 +160,7 @@ class Attention {
 
   /// Turns the entries of a batch into addresses, which the next meeting publishes, and loads those of the next batch.
   TEGULA_DEVICE void look_up(int batch) {
-    if (warps * warp_size > batch_keys && thread_index() >= batch_keys) return;
+    if (block_threads > batch_keys && thread_index() >= batch_keys) return;
     const Piece own = piece();
     const int key = batch * batch_keys + thread_index();
     const Slot slot = problem_.slot_from(entry_, own.request, own.first_tile * tile_keys + key);
@@ -144,48 +170,45 @@ class Attention {
   }
 
   /// Past the last step, direct reading copies zeros: a branch would keep the copies from overlapping with products.
-  TEGULA_DEVICE void start_copies(int step, int steps) const {
-    const Shared target = stage_of(step);
+  TEGULA_DEVICE void start_copies(int stage, int step, int steps) const {
     const Shared keys = Memory::address(step * step_keys);
-    const bool wanted = direct || step < steps;
-    if (wanted && layout().raw()) copy_keys(RawSlice{target}, keys, slicing(), warp_);
-    if (wanted && !layout().raw()) copy_keys(Slice<T>{target}, keys, problem_, warp_);
+    if constexpr (direct) {
+      direct_.copy(stage, keys);
+    } else if (step < steps) {
+      if (layout().raw()) copy_keys(RawSlice{stage_at(stage)}, keys, job_.slicing, warp_);
+      if (!layout().raw()) copy_keys(Slice<T>{stage_at(stage)}, keys, problem_, warp_);
+    }
     commit_copies();
   }
 
-  TEGULA_DEVICE void weigh(Weights& weights, Scores (&scores)[strip_count]) {
-    for_each_strip([&](int i) { weights[i] = strips_[i].weigh(scores[i]); });
+  TEGULA_DEVICE void wait_for_keys() const {
+    if (layout().stages == Memory::fewest_stages) wait_copies<1>();
+    wait_copies<1 + Memory::most_stages - Memory::fewest_stages>();
+    sync_warp();
   }
 
-  /// Adds the warp's share of a step's scores, and returns its keys.
-  TEGULA_DEVICE RawSlice score_keys(Scores (&scores)[strip_count], int step, int /*steps*/) const
+  /// Adds the warp's share of a step's scores, and returns its keys if they are to be read again.
+  TEGULA_DEVICE Nothing score_keys(Scores (&scores)[strip_count], int stage, int /*step*/) const
     requires direct
   {
-    wait_copies<1>();
-    sync_warp();
-    const RawSlice keys{stage_of(step)};
-    add_scores(scores, strips_, keys, spare());
-    return keys;
+    direct_.add_scores(scores, strips_, stage);
+    return {};
   }
 
-  /// This one first refills the stage of the step before.
-  TEGULA_DEVICE Slice<T> score_keys(Scores (&scores)[strip_count], int step, int steps) const
+  TEGULA_DEVICE Slice<T> score_keys(Scores (&scores)[strip_count], int stage, int /*step*/) const
     requires(How == Reading::staged)
   {
-    start_copies(step + 1, steps);
-    wait_copies<1>();
-    sync_warp();
     if (layout().raw()) {
-      convert_keys(spare(), RawSlice{stage_of(step)}, problem_.format, warp_);
+      convert_keys(spare(), RawSlice{stage_at(stage)}, problem_.format, warp_);
       sync_warp();
     }
-    const Slice<T> keys{layout().stage(warp_, layout().raw() ? stages : step & 1)};
+    const Slice<T> keys{layout().raw() ? spare().base : stage_at(stage)};
     add_scores(scores, strips_, keys);
     return keys;
   }
 
   /// This one goes through all windows, and ends on the pass's own.
-  TEGULA_DEVICE Slice<T> score_keys(Scores (&scores)[strip_count], int step, int /*steps*/)
+  TEGULA_DEVICE Slice<T> score_keys(Scores (&scores)[strip_count], int /*stage*/, int step)
     requires general
   {
     const int row = lane_index() % step_keys;
@@ -204,41 +227,65 @@ class Attention {
     }
   }
 
-  /// The step's one meeting. Warps add in pairs, and then the pairs, so that all get the same bits.
-  TEGULA_DEVICE void add_shares(Scores (&scores)[strip_count], int step) const {
-    for_each_strip([&](int i) { stash(Memory::scores(step, i, warp_), scores[i]); });
-    sync_block();
-    for_each_strip([&](int i) {
-      Scores others[warps - 1];
-      TEGULA_UNROLL
-      for (int other = 1; other < warps; ++other) unstash(others[other - 1], Memory::scores(step, i, warp_ ^ other));
-      for_each(scores[i], [&](Row row, Column key, float& score) {
-        score = (score + others[0](row, key) + (others[1](row, key) + others[2](row, key))) * scale_;
-      });
-    });
+  /// What few steps need, behind one branch: masks, a higher base, and the next batch's addresses. `is_absent` is
+  /// about the lane's key.
+  TEGULA_DEVICE void settle_step(int step, bool is_absent) {
+    const bool needs_room = row_.needs_room(job_.slack);
+    const bool looks_up = step % batch_steps == batch_steps - layout().stages;
+    if (ballot(is_absent || needs_room) == 0 && step < unmasked_steps_ && !looks_up) [[likely]]
+      return;
+    const auto absent = static_cast<uint32_t>(ballot(is_absent));
+    if (absent != 0 || step >= unmasked_steps_) {
+      const Piece own = piece();
+      row_.mask(problem_, own, own.first_tile * tile_keys + step * step_keys, absent);
+    }
+    row_.make_room(job_.slack);
+    if (looks_up) look_up(step / batch_steps + 1);
   }
 
-  TEGULA_DEVICE void mask_strips(Scores (&scores)[strip_count], int step, uint32_t absent) const {
-    const Piece own = piece();
-    const int first_key = own.first_tile * tile_keys + step * step_keys;
-    for_each_strip([&](int i) { mask(scores[i], problem_, own, i * strip_rows, first_key, absent); });
+  /// Direct reading loads a step's values ahead of its weights.
+  [[nodiscard]] TEGULA_DEVICE auto values_of(int stage) const {
+    if constexpr (direct) {
+      return direct_.load_values(stage);
+    } else {
+      return Nothing{};
+    }
+  }
+
+  template <class Values>
+  TEGULA_DEVICE void add_weighted(int turn, const Values& values) {
+    typename Strip<T>::Block weights[strip_count];
+    row_.load_weights(turn, weights);
+    row_.rescale(turn, strips_);
+    add_values(strips_, weights, values);
+    sync_warp();
+  }
+
+  /// Works out the weights of the latest scores, and adds their values at once.
+  template <class Values>
+  TEGULA_DEVICE void catch_up(int turn, const Values& values) {
+    row_.weigh(turn);
+    sync_block();
+    add_weighted(turn, values);
   }
 
   /// What the warps tell the thread that ends a row, and what it tells them.
   struct Endings {
     SharedArray<Vector<float, warps>> peaks{Memory::scratch()};
-    SharedArray<Softmax> softmaxes{peaks.at(Rows)};
-    SharedArray<bf16*> targets{softmaxes.at(Rows)};
+    SharedArray<bf16*> targets{peaks.at(Rows)};
     SharedArray<float> factors{targets.at(Rows)};
   };
 
   TEGULA_DEVICE void finish() {
     const Piece own = piece();
     const Endings endings;
-    sync_block();  // The scores have been read.
-    for_each_strip([&](int i) { report(strips_[i], endings, i * strip_rows, own); });
-    sync_block();
-    if (thread_index() < own.rows) end_row(endings, thread_index(), own);
+    if (!own.is_whole()) {
+      for_each_strip([&](int i) { report_peaks(strips_[i], endings.peaks.from(i * strip_rows)); });
+      sync_block();
+    }
+    Softmax softmax = row_.whole();
+    if (own.request.broken) softmax.sum = not_a_number;
+    if (OwnRow::leads() && OwnRow::row() < own.rows) end_row(endings, OwnRow::row(), softmax);
     sync_block();
     for_each_strip([&](int i) {
       RowValues factors;
@@ -255,29 +302,18 @@ class Attention {
     sync_block();
   }
 
-  TEGULA_DEVICE void report(Strip<T>& strip, const Endings& endings, int top, const Piece& own) const {
+  TEGULA_DEVICE void report_peaks(Strip<T>& strip, SharedArray<Vector<float, warps>> target) const {
     RowValues peaks;
-    RowValues totals;
     fill(peaks, 1e-30F);
-    if (!own.is_whole()) {
-      strip.for_each_sum([&](Row row, float sum) { peaks[row] = fmaxf(peaks[row], fabsf(sum)); });
-      reduce_copies(peaks, Max{});
-    }
-    for_each(totals,
-             [&](Row row, float& total) { total = own.request.broken ? not_a_number : strip.softmax[row.slot].sum; });
-    reduce_copies(totals, Sum{});
-    if (!holds_first_copy(totals)) return;
-    for_each(totals, [&](Row row, float total) {
-      store_shared(endings.peaks.at(top + row) + warp_ * int{sizeof(float)}, peaks[row]);
-      if (warp_ == 0) endings.softmaxes.store(top + row, {strip.softmax[row.slot].base, total});
-    });
+    strip.for_each_sum([&](Row row, float sum) { peaks[row] = fmaxf(peaks[row], fabsf(sum)); });
+    reduce_copies(peaks, Max{});
+    if (!holds_first_copy(peaks)) return;
+    for_each(peaks, [&](Row row, float peak) { store_shared(target.at(row) + warp_ * int{sizeof(float)}, peak); });
   }
 
-  TEGULA_DEVICE void end_row(const Endings& endings, int row, const Piece& own) const {
+  TEGULA_DEVICE void end_row(const Endings& endings, int row, const Softmax& softmax) const {
     const Partials& partials = job_.split.partials;
-    const Place place = job_.split.place(own, row);
-    const int slot = job_.cuts ? job_.split.link_row(own, row, place) : -1;
-    const Softmax softmax = endings.softmaxes.load(row);
+    const auto [place, slot] = Memory::destinations().load(row);
     endings.targets.store(row, slot >= partials.rows ? reinterpret_cast<bf16*>(partials.values(slot))
                                                      : problem_.out.at<bf16>(place.request, place.query, place.head));
     if (slot < 0)
@@ -322,6 +358,9 @@ class Attention {
   int warp_;
   int pass_;
   Strip<T> strips_[strip_count];
+  OwnRow row_;
+  std::conditional_t<direct, DirectKeys<strip_count>, Nothing> direct_;
+  int lane_key_ = kept(lane_index() % step_keys * int{sizeof(KeyAddress)});
   float scale_ = 0;
   int unmasked_steps_ = 0;
   int entry_ = no_page;

@@ -1,6 +1,6 @@
 // How a block of the portable kernel is laid out. It takes 16 keys a step, and each of its four warps a slice of their
 // columns: 128 of the latent part and 16 of the RoPE part. A warp copies, converts and multiplies its slice alone, so
-// the block meets only once a step, to add up the scores.
+// the block meets only for the softmax.
 #pragma once
 
 #include "mla/split.h"
@@ -10,6 +10,7 @@ namespace tegula::mla::gpu {
 using namespace tile;
 
 constexpr int warps = 4;
+constexpr int block_threads = warps * warp_size;
 constexpr int step_keys = 16;
 constexpr int strip_rows = 16;
 constexpr int latent_columns = 128;
@@ -59,6 +60,7 @@ struct Slice {
 /// The same keys as a quantized cache has them. Of the scales, it has the aligned 8 bytes that hold the warp's.
 struct RawSlice {
   using Codes = SharedTile<std::byte, step_keys, latent_columns>;
+  using CodePairs = SharedTile<f16, step_keys, latent_columns / 2>;
   using Rope = SharedTile<std::byte, step_keys, rope_columns * sizeof(bf16)>;
   using Scales = SharedTile<std::byte, step_keys, 16>;
   static constexpr int scale_bytes = 8;
@@ -67,7 +69,7 @@ struct RawSlice {
   Shared base;
 
   [[nodiscard]] TEGULA_DEVICE Codes codes() const { return {base}; }
-  [[nodiscard]] TEGULA_DEVICE SharedTile<f16, step_keys, latent_columns / 2> code_pairs() const { return {base}; }
+  [[nodiscard]] TEGULA_DEVICE CodePairs code_pairs() const { return {base}; }
   [[nodiscard]] TEGULA_DEVICE Rope rope() const { return {base + Codes::bytes}; }
   [[nodiscard]] TEGULA_DEVICE Scales scales() const { return {base + Codes::bytes + Rope::bytes}; }
 };
@@ -117,21 +119,59 @@ struct alignas(16) KeyAddress {
   std::byte* rest;
 };
 
+/// What the warps hand each other in a step.
+template <int Rows>
+struct Exchange {
+  /// A warp's share of the scores. The two spare rows put the halves of a row in different banks.
+  using Share = SharedTile<float, Rows, step_keys, 32, Rows + 2>;
+  static constexpr int share_bytes = 2 * Share::panel_stride;
+  static constexpr int weight_bytes = Rows * step_keys * sizeof(f16);
+  static constexpr int bytes = warps * share_bytes + weight_bytes + round_up(Rows * sizeof(float), 128);
+
+  Shared base;
+
+  [[nodiscard]] TEGULA_DEVICE Share share(int warp) const { return {base + warp * share_bytes}; }
+
+  template <class T>
+  [[nodiscard]] TEGULA_DEVICE SharedTile<T, Rows, step_keys> weights() const {
+    return {share(warps).base};
+  }
+
+  /// For each row's sums before this step.
+  [[nodiscard]] TEGULA_DEVICE SharedArray<float> factors() const { return {share(warps).base + weight_bytes}; }
+};
+
+/// How far a block has got through its pieces.
+struct alignas(16) Walk {
+  Walker walker{Share{}};
+};
+
+/// Where a row's results go.
+struct alignas(16) Destination {
+  Place place;
+  int slot;  ///< Among the partials, or -1.
+};
+
 /// The block's shared memory. After the parts here, each warp has its stages, and then perhaps a slice of its own: for
 /// converted keys, or for queries that direct reading has no registers for.
 template <int Rows, Reading How>
 struct Layout {
-  static constexpr int strip_score_bytes = strip_rows * step_keys * sizeof(float);
-  static constexpr int step_score_bytes = warps * Rows / strip_rows * strip_score_bytes;
-  static constexpr int record_bytes = round_up(sizeof(Piece), 128);
+  static constexpr int record_bytes = round_up(sizeof(Piece) + sizeof(Walk), 128);
   static constexpr int address_bytes = 2 * batch_keys * sizeof(KeyAddress);
-  static constexpr int common_bytes = record_bytes + address_bytes + 2 * step_score_bytes;
+  static constexpr int exchanges_start = record_bytes + address_bytes + Rows * sizeof(Destination);
 
-  static constexpr int stages = How == Reading::direct ? 3 : 2;
+  static constexpr int common_bytes = exchanges_start + 2 * Exchange<Rows>::bytes;
+
+  /// Direct reading still needs a step's keys during the next.
+  static constexpr int fewest_stages = How == Reading::direct ? 3 : 2;
+  static constexpr int most_stages = How == Reading::general ? fewest_stages : 4;
 
   int stage_bytes;
+  int stages;
 
-  TEGULA_HOST_DEVICE static Layout of(bool raw) { return {raw ? RawSlice::bytes : Slice<bf16>::bytes}; }
+  TEGULA_HOST_DEVICE static Layout of(bool raw, bool deep) {
+    return {raw ? RawSlice::bytes : Slice<bf16>::bytes, deep ? most_stages : fewest_stages};
+  }
 
   /// Whether the stages hold codes.
   [[nodiscard]] TEGULA_HOST_DEVICE bool raw() const { return stage_bytes == RawSlice::bytes; }
@@ -141,19 +181,23 @@ struct Layout {
   }
   [[nodiscard]] int bytes() const { return common_bytes + warps * warp_bytes(); }
 
-  /// The piece at hand, which would cost a tenth of the registers.
+  /// The piece at hand, and the way to the next, which would cost a tenth of the registers.
   TEGULA_DEVICE static Shared piece() { return shared_memory(); }
+
+  TEGULA_DEVICE static Shared walk() { return piece() + sizeof(Piece); }
 
   /// Of the keys of two batches, by a key's number within the piece.
   TEGULA_DEVICE static Shared address(unsigned key) {
     return shared_memory() + record_bytes + static_cast<int>(key % (2 * batch_keys) * sizeof(KeyAddress));
   }
 
-  /// Each warp's share of the scores, for two steps in turn. Between pieces, it is scratch memory.
-  TEGULA_DEVICE static Shared scratch() { return shared_memory() + record_bytes + address_bytes; }
-  TEGULA_DEVICE static Shared scores(int step, int strip, int warp) {
-    return scratch() + (step & 1) * step_score_bytes + (strip * warps + warp) * strip_score_bytes;
+  TEGULA_DEVICE static SharedArray<Destination> destinations() {
+    return {shared_memory() + record_bytes + address_bytes};
   }
+
+  /// Steps take two exchanges in turn. Between pieces, the shares of the first are scratch memory.
+  TEGULA_DEVICE static Shared scratch() { return shared_memory() + exchanges_start; }
+  TEGULA_DEVICE static Exchange<Rows> exchange() { return {scratch()}; }
 
   [[nodiscard]] TEGULA_DEVICE Shared stage(int warp, int index) const {
     return shared_memory() + common_bytes + warp * warp_bytes() + index * stage_bytes;

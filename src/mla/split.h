@@ -282,7 +282,7 @@ TEGULA_HOST_DEVICE int chunk_tiles_log2(int tiles) {
 /// Goes through a block's pieces.
 class Walker {
  public:
-  TEGULA_DEVICE explicit Walker(const Share& share)
+  TEGULA_DEVICE constexpr explicit Walker(const Share& share)
       : index_(share.item), begin_(share.begin), end_(share.end), of_prefix_(share.of_prefix != 0) {}
 
   /// The next piece, with no tiles if there is none. A piece of a bundle has no request yet, and still has to be

@@ -101,6 +101,17 @@ def test_batch_invariance(backend, heads):
             assert all(torch.equal(a.flatten(), b[one].flatten()) for a, b in zip(found, together, strict=True))
 
 
+@pytest.mark.parametrize("format", ["plain", "e4m3"])
+def test_batch_invariance_across_heights_of_blocks(backend, format):
+    """Alone, the request's 24 rows fill one block. Among requests without queries, blocks are planned for 8."""
+    call = make_call(backend.device, [700, 9, 9], heads=8, queries=3, format=format, fp8_q=format == "e4m3")
+    alone = call | {name: call[name][:1] for name in ("q", "lengths", "page_table")}
+    ragged = call | {"q": call["q"][0], "query_starts": torch.tensor([0, 3, 3, 3]).int().to(backend.device)}
+    kernel = None if backend.name == "cpu" else "gpu"
+    results = [decode(one, kernel=kernel, batch_invariant=True) for one in (alone, ragged)]
+    assert all(torch.equal(a.flatten(), b.flatten()) for a, b in zip(*results, strict=True))
+
+
 def test_batch_invariance_over_several_launches(backend):
     call = make_call(backend.device, [300, 1, 2], heads=1024, widths=(256, 256), page_size=16384)
     assert tegula.mla_decode_workspace(**call, batch_invariant=True) < 160 << 20

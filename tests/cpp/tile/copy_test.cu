@@ -52,10 +52,10 @@ TEST_F(KernelTest, CopiesOfEightBytesFillWithZeros) { check_round_trip<8>(); }
 TEST_F(KernelTest, CopiesOfSixteenBytesFillWithZeros) { check_round_trip<16>(); }
 
 // Rows come from anywhere, or from nowhere. The tile is a part of a larger one, whose other rows stay as they are.
-template <int Bytes, int Columns>
-struct Gather {
+template <int Bytes, int Columns, int Warps>
+struct GatherRows {
   using Whole = SharedTile<uint16_t, 32, Columns>;
-  static constexpr int threads = 3 * warp_size;
+  static constexpr int threads = Warps * warp_size;
   static constexpr int first = Bytes;
   static constexpr int columns = Columns - 3 * Bytes / 2;
 
@@ -75,9 +75,9 @@ struct Gather {
   }
 };
 
-template <int Bytes, int Columns>
+template <int Bytes, int Columns, int Warps>
 void check_gather() {
-  using Kernel = Gather<Bytes, Columns>;
+  using Kernel = GatherRows<Bytes, Columns, Warps>;
   const Buffer<uint16_t> source(23 * Columns + Kernel::first + Kernel::columns, random_bits(1));
   const Buffer<uint16_t> whole(32 * Columns);
   run(Kernel{source.data(), whole.data()}, {.shared_bytes = Kernel::Whole::bytes});
@@ -89,8 +89,8 @@ void check_gather() {
   }
 }
 
-TEST_F(KernelTest, GathersRowsOfSeveralPanels) { check_gather<16, 192>(); }
-TEST_F(KernelTest, GathersRowsOfNarrowPanels) { check_gather<4, 48>(); }
+TEST_F(KernelTest, GathersRowsOfSeveralPanels) { check_gather<16, 192, 2>(); }
+TEST_F(KernelTest, GathersRowsOfNarrowPanels) { check_gather<4, 48, 3>(); }
 
 TEST_F(KernelTest, CopiesTakeRowsThatRunBackwards) {
   const Buffer<uint16_t> source(24 * 64, random_bits(1));

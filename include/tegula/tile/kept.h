@@ -1,0 +1,124 @@
+// Addresses that a loop works out once. Short of registers, the compiler would derive each from the thread's index
+// again at every use, which can be a third of a loop's instructions.
+#pragma once
+
+#include "tegula/tile/fragments.h"
+
+namespace tegula::tile {
+
+/// The same value, which the compiler can only keep. Whole warps call this.
+TEGULA_DEVICE int kept(int value) { return shuffle(value, lane_index()); }
+TEGULA_DEVICE Shared kept(Shared place) { return {static_cast<uint32_t>(kept(static_cast<int>(place.address)))}; }
+
+namespace detail {
+
+/// From one element of a tile to another, by constants that share no bit with the first's row and column. What the
+/// step does within a panel's row commutes with the swizzle, and the rest becomes an instruction's offset.
+template <class Tile>
+TEGULA_DEVICE Shared moved(Shared place, int down, int right) {
+  const int offset = Tile::offset(down, right);
+  const int in_row = offset % Tile::swizzle_bytes;
+  return Shared{place.address ^ in_row} + (offset - in_row);
+}
+
+}  // namespace detail
+
+/// Whether blocks are moved as by `load` and `store`, or as by `load_right`.
+enum class Factor : uint8_t { left, right };
+
+/// A 16-bit shared tile, plain or transposed, as one kept address. Corners are constant multiples of 16.
+template <class Tile, Factor Side = Factor::left>
+class KeptTile {
+  using T = typename Tile::Element;
+
+ public:
+  KeptTile() = default;
+
+  TEGULA_DEVICE explicit KeptTile(Tile tile) : first_(kept(lane_place(tile))) {}
+
+  /// For a tile that lies a multiple of its swizzle's bytes further on.
+  TEGULA_DEVICE KeptTile operator+(int bytes) const {
+    KeptTile moved;
+    moved.first_ = first_ + bytes;
+    return moved;
+  }
+
+  template <int Rows, int Columns>
+  TEGULA_DEVICE void load(Operand<T, Rows, Columns>& target, int row = 0, int column = 0) const {
+    detail::for_each_block<Rows, Columns / 16, 1>([&](int strip, int top, int block) {
+      load_block(&target.values[strip][detail::block_words * block], row + top, column + 16 * block);
+    });
+  }
+
+  template <int Rows, int Columns>
+    requires(Side == Factor::left)
+  TEGULA_DEVICE void store(const Operand<T, Rows, Columns>& source, int row = 0, int column = 0) const {
+    detail::for_each_block<Rows, Columns / 16, 1>([&](int strip, int top, int block) {
+      store_block(&source.values[strip][detail::block_words * block], row + top, column + 16 * block);
+    });
+  }
+
+ private:
+#if TEGULA_CDNA
+  using Run = detail::Run<Tile>;
+
+  TEGULA_DEVICE static Shared lane_place(Tile tile) { return detail::run_at(tile, 0, 0, 0); }
+
+  TEGULA_DEVICE void load_block(uint32_t* words, int row, int column) const {
+    sync_warp();
+    Run run;
+    if constexpr (!is_transposed<Tile>) {
+      run = load_shared<Run>(at(row, column));
+    } else if (arch::chip().has_transposing_load) {
+      const int lane = lane_index();
+      const uint32_t further = Tile{}.at(4 * (lane & 3), lane >> 2).address - lane_place({}).address;
+      run = std::bit_cast<Run>(arch::load_transposing((*this + static_cast<int>(further)).at(row, column)));
+    } else {
+      TEGULA_UNROLL
+      for (int i = 0; i < 4; ++i) run[i] = load_shared<T>(at(row, column + i));
+    }
+    const auto loaded = std::bit_cast<Vector<uint32_t, 2>>(run);
+    words[0] = loaded[0];
+    words[1] = loaded[1];
+  }
+
+  TEGULA_DEVICE void store_block(const uint32_t* words, int row, int column) const {
+    const auto run = std::bit_cast<Run>(Vector<uint32_t, 2>{words[0], words[1]});
+    sync_warp();
+    if constexpr (is_transposed<Tile>) {
+      TEGULA_UNROLL
+      for (int i = 0; i < 4; ++i) store_shared(at(row, column + i), run[i]);
+    } else {
+      store_shared(at(row, column), run);
+    }
+    sync_warp();
+  }
+#else
+  TEGULA_DEVICE static Shared lane_place(Tile tile) {
+    const int lane = lane_index();
+    return detail::matrix_row(tile, 0, 0,
+                              Side == Factor::left ? lane : (lane & 7) | (lane & 8) << 1 | (lane & 16) >> 1);
+  }
+
+  TEGULA_DEVICE void load_block(uint32_t* words, int row, int column) const {
+    arch::load_matrices<is_transposed<Tile>>(words, at(row, column));
+    if constexpr (Side == Factor::right) std::swap(words[1], words[2]);
+  }
+
+  TEGULA_DEVICE void store_block(const uint32_t* words, int row, int column) const {
+    arch::store_matrices<is_transposed<Tile>, 4>(at(row, column), words);
+  }
+#endif
+
+  [[nodiscard]] TEGULA_DEVICE Shared at(int row, int column) const {
+    if constexpr (is_transposed<Tile>) {
+      return detail::moved<decltype(Tile::stored)>(first_, column, row);
+    } else {
+      return detail::moved<Tile>(first_, row, column);
+    }
+  }
+
+  Shared first_{};
+};
+
+}  // namespace tegula::tile
