@@ -2,15 +2,15 @@
 // chunk's start:
 //
 //   out[p][t] = 2^c[t] * (state C^T)[p][t] + D * x[p][t] + sum over s <= t of x[p][s] * mask[s][t]
-//   mask[s][t] = (B C^T)[s][t] * 2^(c[t] - c[s]) * d[s]
 //   state[p][n] = 2^c[31] * state[p][n] + sum over s of x[p][s] * d[s] * 2^(c[31] - c[s]) * B[s][n]
 //
-// Channels are rows, so x is loaded once for all three of its uses. Each warp works out a quarter of the block's masks.
+// Channels are rows, so x is loaded once for all three of its uses.
 #pragma once
+
+#include "tegula/tile/kept.h"
 
 #include "ssd/portable_layout.h"
 #include "ssd/portable_state.h"
-#include "ssd/range.h"
 
 namespace tegula::ssd::portable {
 
@@ -18,193 +18,183 @@ template <class T, int Size, int Channels>
 class Chunk {
  public:
   using Tiles = Layout<T, Size, Channels>;
-  using OwnTile = typename Tiles::OwnTile;
   using OwnState = State<Channels, Size>;
 
-  /// `head` counts within the block, and `done` is the tokens of the run before this chunk.
-  TEGULA_DEVICE Chunk(Tiles layout, int warp, int head, unsigned done, int stage)
-      : layout_(layout), warp_(warp), head_(head), done_(done), stage_(stage) {}
+  /// `head` counts within the block.
+  TEGULA_DEVICE Chunk(Tiles layout, int strand, int head)
+      : layout_(layout),
+        strand_(strand),
+        head_(head),
+        masks_(transposed(Tiles::mask(Tiles::mask_index(0, head, 0)))),
+        b_(transposed(layout.b_tile())),
+        c_(layout.c_tile()),
+        own_(transposed(Tiles::own_tile(strand))) {}
 
-  [[nodiscard]] TEGULA_DEVICE int turn() const { return done_ / chunk % 2; }
-  [[nodiscard]] TEGULA_DEVICE float log2_decay() const { return weights(head_).sums().load(chunk - 1); }
-
-  /// All that needs B, C or the weights. `unit` is what the state's registers must be multiplied by.
-  template <bool WithOutput>
-  TEGULA_DEVICE void start(OwnState& state, float& unit) {
-    Scores scores[Tiles::heads] = {};
-    float out_unit = 1;
-    if constexpr (WithOutput) out_unit = read_state(state, unit, scores);
+  TEGULA_DEVICE void load_x(Moment now) {
     TEGULA_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      load(x_[i], transposed(x_tile()), 0, square * i);
-      if constexpr (WithOutput) decay_and_skip(i, out_unit);
-    }
-    if constexpr (WithOutput) share_masks(scores);
-    unit = update_state(state, unit);
+    for (int i = 0; i < 2; ++i) (own_ + layout_.x_offset(now)).load(x_[i], 0, square * i);
   }
 
-  /// After a barrier: leaves the output in x's tile, from where it can be written in whole sectors.
-  TEGULA_DEVICE OwnTile finish() {
-    add_own_tokens(0);
-    add_own_tokens(1);
-    Factor rounded;
-    if (layout_.gated) {
+  /// Loads the first factors of a chunk, which can be done before the one before it is finished.
+  TEGULA_DEVICE void look_ahead(Moment next) {
+    TEGULA_UNROLL
+    for (int step = 0; step < lead; ++step) load_c(next, step);
+  }
+
+  /// Starts the output. `unit` is what the state's registers must be multiplied by.
+  TEGULA_DEVICE void read_state(Moment now, OwnState& state, float unit) {
+    const float out_unit =
+        unit_for<T>([&](auto visit) { state.for_each_part([&](Part& part, int) { for_each(part, visit); }); }, unit);
+    const float to_out_unit = needs_scaling<T> ? unit * inverse_unit<T>(out_unit) : 1;
+    fill(out_[0], 0);
+    fill(out_[1], 0);
+    state.for_each_part([&](Part& part, int n) {
+      Factor rounded;
+      generate(rounded, [&](Row p, Column column) { return part(p, column) * to_out_unit; });
       TEGULA_UNROLL
       for (int i = 0; i < 2; ++i) {
-        load(rounded, transposed(layout_.z_tile(warp_)), 0, square * i);
-        for_each(out_[i], [&](Row p, Column t, float& value) { value *= silu(rounded(p, t)); });
+        const int step = n / square * 2 + i;
+        mma(out_[i], rounded, factors_[step % lead]);
+        if (step + lead < steps) load_c(now, step + lead);
       }
+    });
+    load_x(now);
+    decay_and_skip(now, 0, out_unit);
+    decay_and_skip(now, 1, out_unit);
+  }
+
+  /// Gives log2 of the decay. Where the weights span two chunks, the first decays the state for both.
+  template <int Span>
+  TEGULA_DEVICE float update_state(Moment now, OwnState& state, float& unit) {
+    TEGULA_UNROLL
+    for (int step = 0; step < lead; ++step) load_b(now, step);
+    const Weights own = weights(now);
+    Factor weighted[2];
+    const float old_unit = unit;
+    unit = weigh_x(weighted, own);
+    float log2_decay = 0;
+    if (Span == chunk || now.turn() == 0) {
+      log2_decay = own.sums().load(Span - 1);
+      const float decay = own.decays().load(Span - 1);
+      state.scale(needs_scaling<T> ? decay * old_unit * inverse_unit<T>(unit) : decay);
     }
     TEGULA_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      convert(rounded, out_[i]);
-      store(transposed(x_tile()), rounded, 0, square * i);
+    for (int step = 0; step < steps; ++step) {
+      mma(state.parts[step % parts], weighted[step / parts], factors_[step % lead]);
+      if (step + lead < steps) load_b(now, step + lead);
     }
-    return x_tile();
+    return log2_decay;
+  }
+
+  /// After a barrier.
+  TEGULA_DEVICE void add_own_tokens(Moment now) {
+    TEGULA_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      float unit = 1;
+      TEGULA_UNROLL
+      for (int j = 0; j <= half; ++j) {
+        Square mask;
+        (masks_ + Tiles::mask_index(now.turn(), 0, j + half) * Tiles::MaskTile::bytes).load(mask);
+        const float mask_unit =
+            needs_scaling<T> ? Tiles::mask_units().load(Tiles::mask_index(now.turn(), head_, j + half)) : 1;
+        for_each(out_[half], [&](Row, Column, float& value) { value *= unit * inverse_unit<T>(mask_unit); });
+        mma(out_[half], x_[j], mask);
+        unit = mask_unit;
+      }
+      for_each(out_[half], [&](Row, Column, float& value) { value *= unit; });
+    }
+  }
+
+  TEGULA_DEVICE void gate(Moment now) {
+    TEGULA_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      Factor z;
+      out_tile(now).load(z, 0, square * i);
+      for_each(out_[i], [&](Row p, Column t, float& value) { value *= silu(z(p, t)); });
+    }
+  }
+
+  /// Leaves the output in z's tile, from where it can be written in whole sectors.
+  TEGULA_DEVICE void round_output(Moment now) const {
+    TEGULA_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      Factor rounded;
+      convert(rounded, out_[i]);
+      out_tile(now).store(rounded, 0, square * i);
+    }
   }
 
  private:
   using Part = typename OwnState::Part;
   using Factor = tile::Operand<T, Channels, square>;
-  using Scores = tile::Accumulator<square, square>;
   using Square = tile::Operand<T, square, square>;
 
-  /// The power of two that values are divided by before they are rounded to T. `each(visit)` visits this lane's
-  /// values, which count in `unit`.
-  template <class Each>
-  TEGULA_DEVICE static float range_of(Each each, float unit = 1) {
-    if constexpr (needs_scaling<T>) {
-      float most = 0;
-      each([&](Row, Column, float value) { most = fmaxf(most, fabsf(value)); });
-      return scale_for<15>(tile::reduce_lanes(most, tile::Max{}) * unit);
-    } else {
-      return 1;
-    }
+  static constexpr int parts = Size / square;
+  static constexpr int steps = 2 * parts;
+
+  /// The steps by which loads of B and C run ahead. On CDNA, more would spill.
+  static constexpr int lead = TEGULA_CDNA ? 2 : Channels == square ? 8 : 4;
+
+  [[nodiscard]] TEGULA_DEVICE Weights weights(Moment now) const { return Tiles::weights(head_).from(now.done); }
+  [[nodiscard]] TEGULA_DEVICE auto out_tile(Moment now) const { return own_ + layout_.out_offset(now); }
+
+  // A step takes one square. C is taken part by part, and B half by half, so that only half the weighted x is live.
+  TEGULA_DEVICE void load_c(Moment now, int step) {
+    (c_ + layout_.group_offset(now)).load(factors_[step % lead], step % 2 * square, step / 2 * square);
   }
-  TEGULA_DEVICE static float inverse(float unit) { return needs_scaling<T> ? inverse_of_scale(unit) : 1; }
-
-  [[nodiscard]] TEGULA_DEVICE Weights weights(int head) const { return Tiles::weights(head).from(done_); }
-  [[nodiscard]] TEGULA_DEVICE OwnTile x_tile() const { return Tiles::x_tile(warp_, turn()); }
-  [[nodiscard]] TEGULA_DEVICE int mask_head() const { return Tiles::heads == 2 ? warp_ >> 1 : 0; }
-  [[nodiscard]] TEGULA_DEVICE int mask_top() const { return (warp_ & 1) * square; }
-  [[nodiscard]] TEGULA_DEVICE int mask_left() const { return Tiles::heads == 2 ? 0 : (warp_ >> 1) * square; }
-
-  TEGULA_DEVICE static auto half_of(Tiles::GroupTile tokens, int top) {
-    return tokens.template part<square, Size>(top, 0);
+  TEGULA_DEVICE void load_b(Moment now, int step) {
+    (b_ + layout_.group_offset(now)).load(factors_[step % lead], step % parts * square, step / parts * square);
   }
 
-  /// out = state C^T, in the unit that is returned. On the way, the warp's part of B C^T.
-  TEGULA_DEVICE float read_state(OwnState& state, float unit, Scores (&scores)[Tiles::heads]) {
-    const float out_unit =
-        range_of([&](auto visit) { state.for_each_part([&](Part& part, int) { for_each(part, visit); }); }, unit);
-    const float to_out_unit = needs_scaling<T> ? unit * inverse(out_unit) : 1;
-    const auto C = Tiles::c_tile(stage_);
-    fill(out_[0], 0);
-    fill(out_[1], 0);
-    state.for_each_part([&](Part& part, int n) {
-      Square b;
-      Square c;
-      Factor rounded;
-      generate(rounded, [&](Row p, Column column) { return part(p, column) * to_out_unit; });
-      load(b, half_of(Tiles::b_tile(stage_), mask_top()), 0, n);
-      TEGULA_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        load_right(c, half_of(C, square * i), 0, n);
-        mma(out_[i], rounded, c);
-        if constexpr (Tiles::heads == 2) mma(scores[i], b, c);
-      }
-      if constexpr (Tiles::heads == 1) {
-        load_right(c, half_of(C, mask_left()), 0, n);
-        mma(scores[0], b, c);
-      }
-    });
-    return out_unit;
-  }
-
-  /// x at an element of a tile of the whole chunk.
-  [[nodiscard]] TEGULA_DEVICE float x_at(Row p, Column t) const {
-    constexpr int slots = Factor::Columns::slots;
-    return x_[t.slot / slots](p, Column{t % square, t.slot % slots});
-  }
-
-  TEGULA_DEVICE void decay_and_skip(int half, float out_unit) {
+  TEGULA_DEVICE void decay_and_skip(Moment now, int half, float out_unit) {
     tile::PerColumn<square> decay;
     tile::PerRow<Channels> skip;
-    load(decay, weights(head_).sums().from(square * half));
-    load(skip, Tiles::notes(warp_).skips);
-    for_each(decay, [&](Column, float& value) { value = power_of_two(value) * out_unit; });
+    load(decay, weights(now).decays().from(square * half));
+    load(skip, Tiles::skips(strand_));
+    for_each(decay, [&](Column, float& value) { value *= out_unit; });
     for_each(out_[half], [&](Row p, Column t, float& value) { value = value * decay[t] + skip[p] * x_[half](p, t); });
   }
 
-  /// Turns the scores for the tokens from `left` on into a square of the mask.
-  TEGULA_DEVICE void weigh_scores(Scores& scores, int left) const {
-    const Weights head = weights(mask_head());
-    tile::PerColumn<square> later;
-    tile::PerRow<square> earlier;
-    tile::PerRow<square> step;
-    load(later, head.sums().from(left));
-    load(earlier, head.sums().from(mask_top()));
-    load(step, head.steps.from(mask_top()));
-    const int lead = left + Scores::Columns::at(0) - Scores::Rows::at(0) - mask_top();
-    for_each(scores, [&](Row s, Column t, float& value) {
-      const float weight = value * step[s] * power_of_two(later[t] - earlier[s]);
-      value = tile::Lanes::row(0, s.slot) - tile::Lanes::column(0, t.slot) <= lead ? weight : 0.0F;
-    });
-  }
-
-  TEGULA_DEVICE void share_masks(Scores (&scores)[Tiles::heads]) const {
+  /// Multiplies x by the intakes, and gives the result's unit.
+  TEGULA_DEVICE float weigh_x(Factor (&weighted)[2], Weights own) const {
+    tile::PerColumn<square> intakes[2];
     TEGULA_UNROLL
-    for (int i = 0; i < Tiles::heads; ++i) weigh_scores(scores[i], mask_left() + square * i);
-    TEGULA_UNROLL
-    for (int i = 0; i < Tiles::heads; ++i) {
-      const float unit = range_of([&](auto visit) { for_each(scores[i], visit); });
-      const int index = Tiles::mask_index(turn(), mask_head(), mask_top() / square, mask_left() / square + i);
-      Square mask;
-      generate(mask, [&](Row s, Column t) { return scores[i](s, t) * inverse(unit); });
-      store(Tiles::mask(index), mask);
-      if (needs_scaling<T> && tile::lane_index() == 0) Tiles::mask_units().store(index, unit);
+    for (int i = 0; i < 2; ++i) load(intakes[i], own.intakes().from(square * i));
+    if constexpr (splits_intakes<T>) {
+      TEGULA_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        Factor::template for_each<2>([&](Row p, Column s) {
+          const SplitFactor<T> intake{std::bit_cast<uint32_t>(intakes[i].values[s.slot]),
+                                      std::bit_cast<uint32_t>(intakes[i].values[s.slot + 1])};
+          const int word = Factor::index(p, s) / 2;
+          weighted[i].values[Factor::strip(p)][word] = intake.times(x_[i].values[Factor::strip(p)][word]);
+        });
+      }
+      return 1;
+    } else {
+      tile::Accumulator<Channels, square> exact[2];
+      TEGULA_UNROLL
+      for (int i = 0; i < 2; ++i)
+        for_each(exact[i], [&](Row p, Column s, float& value) { value = x_[i](p, s) * intakes[i][s]; });
+      const float unit = unit_for<T>([&](auto visit) {
+        for_each(exact[0], visit);
+        for_each(exact[1], visit);
+      });
+      TEGULA_UNROLL
+      for (int i = 0; i < 2; ++i)
+        generate(weighted[i], [&](Row p, Column s) { return exact[i](p, s) * inverse_unit<T>(unit); });
+      return unit;
     }
-  }
-
-  TEGULA_DEVICE void add_own_tokens(int half) {
-    float unit = 1;
-    TEGULA_UNROLL
-    for (int j = 0; j <= half; ++j) {
-      const int index = Tiles::mask_index(turn(), head_, j, half);
-      const float mask_unit = needs_scaling<T> ? Tiles::mask_units().load(index) : 1;
-      Square mask;
-      load_right(mask, transposed(Tiles::mask(index)));
-      for_each(out_[half], [&](Row, Column, float& value) { value *= unit * inverse(mask_unit); });
-      mma(out_[half], x_[j], mask);
-      unit = mask_unit;
-    }
-    for_each(out_[half], [&](Row, Column, float& value) { value *= unit; });
-  }
-
-  /// Gives the new unit of the state's registers.
-  TEGULA_DEVICE float update_state(OwnState& state, float old_unit) const {
-    tile::PerColumn<chunk> intake;
-    tile::Accumulator<Channels, chunk> exact;
-    tile::Operand<T, Channels, chunk> weighted;
-    load(intake, weights(head_).intakes());
-    for_each(exact, [&](Row p, Column s, float& value) { value = x_at(p, s) * intake[s]; });
-    const float unit = range_of([&](auto visit) { for_each(exact, visit); });
-    generate(weighted, [&](Row p, Column s) { return exact(p, s) * inverse(unit); });
-    const float factor = power_of_two(log2_decay()) * old_unit * inverse(unit);
-    state.for_each_part([&](Part& part, int n) {
-      tile::Operand<T, square, chunk> b;
-      load_right(b, transposed(Tiles::b_tile(stage_)), n, 0);
-      for_each(part, [&](Row, Column, float& value) { value *= factor; });
-      mma(part, weighted, b);
-    });
-    return unit;
   }
 
   Tiles layout_;
-  int warp_;
+  int strand_;
   int head_;
-  unsigned done_;
-  int stage_;
+  tile::KeptTile<tile::Transposed<typename Tiles::MaskTile>, tile::Factor::right> masks_;
+  tile::KeptTile<tile::Transposed<typename Tiles::GroupTile>, tile::Factor::right> b_;
+  tile::KeptTile<typename Tiles::GroupTile, tile::Factor::right> c_;
+  tile::KeptTile<tile::Transposed<typename Tiles::OwnTile>> own_;
+  Square factors_[lead];
   Factor x_[2];  ///< By halves of the chunk, as is the output.
   tile::Accumulator<Channels, square> out_[2];
 };

@@ -5,29 +5,50 @@
 
 namespace tegula::ssd::portable {
 
-/// Each has a strand: some channels of a head. A block's strands are neighbours in a group.
-constexpr int warps = 4;
-constexpr int block_threads = warps * tile::warp_size;
+/// A strand is some channels of a head, and a block's strands are neighbours in a group. Each has two warps: one holds
+/// its state, and the other feeds it.
+constexpr int strands = 4;
+constexpr int block_threads = 2 * strands * tile::warp_size;
+
+/// The block's barrier, for warps that reach it at different places.
+TEGULA_DEVICE void sync_strands() {
+#if TEGULA_CDNA
+  tile::sync_block();
+#else
+  tile::sync_roles(1, block_threads);
+#endif
+}
 
 /// The most heads that a block's strands lie in, if they have 16 or 32 channels.
 constexpr int block_heads(int channels) { return channels / square; }
 
-/// What a warp looks up now and then. Registers have no room for it.
-struct Notes {
-  static constexpr int bytes = 192;
+/// Of a chunk's mask, those on and above the diagonal.
+constexpr int mask_squares = 3;
 
-  /// The offset of the first token in each tensor.
-  enum Start : uint8_t { of_x, of_z, of_out, of_B, of_C, of_dt };
+/// Copies start so many chunks ahead, if shared memory allows.
+constexpr int most_stages = 4;
 
-  tile::SharedArray<float> skips;  ///< D
-
-  [[nodiscard]] TEGULA_DEVICE tile::SharedArray<int64_t> starts() const { return {skips.at(32)}; }
-
-  /// A and dt_bias of the head that the warp weighs.
-  [[nodiscard]] TEGULA_DEVICE tile::SharedArray<float> rates() const { return skips.from(44); }
+/// Where a strand lies.
+struct Place {
+  int strand;  ///< Within the block.
+  int row;
+  int group;
+  int first_head;  ///< Of the block.
+  int head;
+  int first_channel;
+  int channels;  ///< 0 or less past the head's end.
 };
 
-/// Chunks take turns 0 and 1.
+/// Where a run has got to.
+struct Moment {
+  unsigned done;  ///< The tokens before this chunk.
+
+  [[nodiscard]] TEGULA_DEVICE int chunks() const { return static_cast<int>(done / chunk); }
+  [[nodiscard]] TEGULA_DEVICE int turn() const { return chunks() & 1; }
+  [[nodiscard]] TEGULA_DEVICE Moment next() const { return {done + chunk}; }
+  [[nodiscard]] TEGULA_DEVICE Moment previous() const { return {done - chunk}; }
+};
+
 template <class T, int Size, int Channels>
 struct Layout {
   static constexpr int heads = block_heads(Channels);
@@ -36,38 +57,43 @@ struct Layout {
   using OwnTile = tile::SharedTile<T, chunk, Channels>;
   using MaskTile = tile::SharedTile<T, square, square>;
 
-  int stages;  ///< Of B and C: 1 or 2.
-  bool gated;
+  int stages;  ///< Of B and C: a power of two.
 
-  [[nodiscard]] TEGULA_HOST_DEVICE int bytes() const { return z_start() + (gated ? warps * OwnTile::bytes : 0); }
+  /// Of x, and of z, which the output replaces.
+  [[nodiscard]] TEGULA_HOST_DEVICE int own_stages() const { return larger(stages, 2); }
+  [[nodiscard]] int bytes() const { return own_start + own_stages() * own_stage_bytes + stages * group_stage_bytes; }
 
-  /// Numbers the squares of masks, by their halves of the rows and of the columns.
-  TEGULA_DEVICE static int mask_index(int turn, int head, int row, int column) {
-    return ((turn * heads + head) * 2 + row) * 2 + column;
+  /// From the first tile of their kind to a chunk's.
+  [[nodiscard]] TEGULA_DEVICE int group_offset(Moment now) const {
+    return (now.chunks() & (stages - 1)) * group_stage_bytes;
+  }
+  [[nodiscard]] TEGULA_DEVICE int x_offset(Moment now) const {
+    return (now.chunks() & (own_stages() - 1)) * own_stage_bytes;
+  }
+  [[nodiscard]] TEGULA_DEVICE int out_offset(Moment now) const { return x_offset(now) + OwnTile::bytes; }
+
+  TEGULA_DEVICE static int mask_index(int turn, int head, int which) {
+    return (turn * heads + head) * mask_squares + which;
   }
   TEGULA_DEVICE static MaskTile mask(int index) { return {at(index * MaskTile::bytes)}; }
-  TEGULA_DEVICE static tile::SharedArray<float> mask_units() { return {at(notes_start + warps * Notes::bytes)}; }
   TEGULA_DEVICE static Weights weights(int head) { return {at(weights_start + head * Weights::bytes)}; }
-  TEGULA_DEVICE static Notes notes(int warp) { return {at(notes_start + warp * Notes::bytes)}; }
+  TEGULA_DEVICE static tile::SharedArray<float> skips(int strand) {
+    return tile::SharedArray<float>{at(skips_start)}.from(strand * Channels);
+  }
+  TEGULA_DEVICE static tile::SharedArray<float> mask_units() { return skips(strands); }
 
-  /// The output replaces x here.
-  TEGULA_DEVICE static OwnTile x_tile(int warp, int turn) { return {at(x_start + (2 * warp + turn) * OwnTile::bytes)}; }
-  [[nodiscard]] TEGULA_DEVICE OwnTile z_tile(int warp) const { return {at(z_start() + warp * OwnTile::bytes)}; }
-
-  TEGULA_DEVICE static GroupTile b_tile(int stage) { return {at(b_start + stage)}; }
-  TEGULA_DEVICE static GroupTile c_tile(int stage) { return {b_tile(stage).base + GroupTile::bytes}; }
-
-  /// A stage is named by its offset, which spares each address a product.
-  [[nodiscard]] TEGULA_DEVICE int after(int stage) const { return 2 * (stages - 1) * GroupTile::bytes - stage; }
+  TEGULA_DEVICE static OwnTile own_tile(int strand) { return {at(own_start + 2 * strand * OwnTile::bytes)}; }
+  [[nodiscard]] TEGULA_DEVICE GroupTile b_tile() const { return {at(own_start + own_stages() * own_stage_bytes)}; }
+  [[nodiscard]] TEGULA_DEVICE GroupTile c_tile() const { return {b_tile().base + GroupTile::bytes}; }
 
  private:
-  static constexpr int weights_start = 8 * heads * MaskTile::bytes;
-  static constexpr int notes_start = weights_start + heads * Weights::bytes;
-  static constexpr int x_start = notes_start + 1024;
-  static constexpr int b_start = x_start + 2 * warps * OwnTile::bytes;
+  static constexpr int weights_start = 2 * heads * mask_squares * MaskTile::bytes;
+  static constexpr int skips_start = weights_start + heads * Weights::bytes;
+  static constexpr int own_start = skips_start + 1024;
+  static constexpr int own_stage_bytes = 2 * strands * OwnTile::bytes;
+  static constexpr int group_stage_bytes = 2 * GroupTile::bytes;
 
   TEGULA_DEVICE static tile::Shared at(int offset) { return tile::shared_memory() + offset; }
-  [[nodiscard]] TEGULA_HOST_DEVICE int z_start() const { return b_start + 2 * stages * GroupTile::bytes; }
 };
 
 }  // namespace tegula::ssd::portable

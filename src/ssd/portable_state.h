@@ -3,12 +3,10 @@
 
 #include "tegula/tile/tile.h"
 
+#include "ssd/portable_units.h"
 #include "ssd/portable_weights.h"
 
 namespace tegula::ssd::portable {
-
-using tile::Column;
-using tile::Row;
 
 /// [channel][state], in parts of 16 columns.
 template <int Channels, int Size>
