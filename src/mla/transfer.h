@@ -129,8 +129,8 @@ struct RunMover {
     if (transfer.aligned) {
       if (transfer.latent.dtype == DType::f32) return Memory::template load<Run>(values());
       const auto words = Memory::template load<Words<bf16>>(values());
-      return transfer.latent.dtype == DType::f16 ? Memory::template decode<f16>(words)
-                                                 : Memory::template decode<bf16>(words);
+      if (transfer.latent.dtype == DType::f16) return Memory::template decode<f16>(words);
+      return Memory::template decode<bf16>(words);
     }
     Run run{};
     for_each_value([&](int i, const View<3>& view, int column) { run[i] = view.load(token, kv_head, column); });
@@ -141,9 +141,8 @@ struct RunMover {
     if (transfer.aligned) {
       if (transfer.latent.dtype == DType::f32) return Memory::store(values(), run);
       const auto value = [&](int i) { return run[i]; };
-      Memory::store(values(), transfer.latent.dtype == DType::f16 ? Memory::template encode<f16>(value)
-                                                                  : Memory::template encode<bf16>(value));
-      return;
+      if (transfer.latent.dtype == DType::f16) return Memory::store(values(), Memory::template encode<f16>(value));
+      return Memory::store(values(), Memory::template encode<bf16>(value));
     }
     for_each_value([&](int i, const View<3>& view, int column) { view.store(run[i], token, kv_head, column); });
   }
