@@ -283,25 +283,27 @@ struct Combine {
   }
 };
 
-/// Launches a warp for each likely task, up to so many blocks on a multiprocessor.
+/// Launches a warp for each likely task, up to so many blocks on a multiprocessor. Where those are `crowded`, only half
+/// of them start early, and fewer, longer tasks are quicker.
 template <int Sides>
-void launch_sides(const Split& split, const Plan& plan, const Resources& resources, int layers) {
+void launch_sides(const Split& split, const Plan& plan, const Resources& resources, int layers, bool crowded = false) {
   using Kernel = Combine<Sides>;
   const Problem& problem = split.problem;
   const int64_t rows = split.partials.rows;
   const int64_t layer = int64_t{resources.device.multiprocessors} * Kernel::warps;
-  const int way_parts = Sides * Kernel::depth;
   const auto slices = [&](int ways_log2) { return Kernel::slices(split.partials.width, ways_log2); };
 
   const int most_parts = std::min(plan.gangs, ceil_div(plan.max_length, tile_keys) + 1);
+  const int64_t extra = plan.shares_prefixes || problem.batch_invariant ? 4 * rows : 0;
+  const int64_t parts = std::min(most_parts * rows, int64_t{plan.blocks} * plan.team.block_rows + extra);
+  const bool long_tasks = Sides == 2 || (crowded && parts >= 3 * layer && !problem.batch_invariant);
+  const int way_parts = (long_tasks ? 2 : 1) * Kernel::depth;
   int ways_log2 = problem.batch_invariant ? 2 : 0;
   while (!problem.batch_invariant && ways_log2 < Kernel::max_ways_log2 && way_parts << ways_log2 < most_parts &&
          rows * slices(ways_log2 + 1) <= layers * layer * tile::warp_size) {
     ++ways_log2;
   }
 
-  const int64_t extra = plan.shares_prefixes || problem.batch_invariant ? 4 * rows : 0;
-  const int64_t parts = std::min(most_parts * rows, int64_t{plan.blocks} * plan.team.block_rows + extra);
   const int64_t likely = slices(0) * std::max(std::min(rows, parts), ceil_div(3 * parts, 2 * Kernel::depth));
   const int64_t warps = std::max(std::min(likely, layers * layer), ceil_div(rows * slices(ways_log2), tile::warp_size));
   const int skew = rows > warps ? static_cast<int>(warps / slices(ways_log2)) : 0;
@@ -320,7 +322,8 @@ void launch_combine(const Split& split, const Plan& plan, const Resources& resou
   // Blocks that wait beside the decode's let the next call start early, which outweighs a few tasks in a row.
   if (rows < layer || split.problem.batch_invariant) {
     const bool beside = free_registers > 0 && rows < layer;
-    launch_sides<1>(split, plan, resources, beside ? 2 : Combine<1>::blocks_per_multiprocessor);
+    launch_sides<1>(split, plan, resources, beside ? 2 : Combine<1>::blocks_per_multiprocessor,
+                    beside && free_registers < 160);
   } else {
     const bool beside = free_registers >= 512 / Combine<2>::blocks_per_multiprocessor && rows <= 4 * layer;
     launch_sides<2>(split, plan, resources, beside ? 1 : Combine<2>::blocks_per_multiprocessor);

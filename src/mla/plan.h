@@ -17,22 +17,27 @@ inline bool is_aligned(const View<4>& view) {
   return (reinterpret_cast<intptr_t>(view.data) | strides) % 16 == 0;
 }
 
+/// Whether the shapes alone show that all requests have the same number of keys.
+inline bool has_equal_requests(const Problem& problem) { return problem.batch == 1 || has_fixed_counts(problem); }
+
 struct Plan {
   Team team;
   Team prefix_team;
+  float prefix_weight;  ///< What a pair of blocks spends on a prefix's tile, over what one block spends on another.
   int gangs;
   int blocks;
   int block_slots;
   bool shares_prefixes;
   int max_length;
-  int max_parts;      ///< Of a row under batch invariance.
-  int launch_tokens;  ///< A batch with more query tokens takes several launches.
+  int max_parts;       ///< Of a row under batch invariance.
+  int launch_tokens;   ///< A batch with more query tokens takes several launches.
+  int whole_requests;  ///< If not 0, each gang takes this many, and nothing is left to combine.
 };
 
 /// Leaves a few gangs idle if an even batch then splits at the ends of its slabs. That saves pieces and parts, while
-/// memory or power is the limit anyway.
+/// memory or power is the limit anyway. With many slabs to a gang, one piece more does not count.
 inline int choose_gangs(int most, int64_t slabs) {
-  for (int gangs = most; gangs * 100 >= most * 96; --gangs) {
+  for (int gangs = most; slabs < 8 * most && gangs * 100 >= most * 96; --gangs) {
     if (gangs % slabs == 0 || slabs % gangs == 0) return gangs;
   }
   return most;
@@ -85,12 +90,14 @@ inline Split make_split(const Problem& problem, const Plan& plan, int first_toke
       .partials = make_partials(problem, plan, first_token, tokens),
       .own_team = plan.team,
       .prefix_team = plan.prefix_team,
+      .prefix_weight = plan.prefix_weight,
       .block_slots = plan.block_slots,
       .gangs = plan.gangs,
       .fraction = gang_fraction(plan.gangs),
       .first_token = first_token,
       .end_token = first_token + tokens,
-      .even_gangs = 0,
+      .whole_requests = plan.whole_requests,
+      .may_be_even = false,
       .known_even = false,
       .max_length = plan.max_length,
       .even_slabs = 0,
@@ -101,10 +108,9 @@ inline Split make_split(const Problem& problem, const Plan& plan, int first_toke
     split.even_slabs = split.slabs(problem.request_queries() * problem.group(), plan.team);
   const int requests = problem.requests();
   if (split.even_slabs == 1 && requests > 0 && requests <= 32 && plan.gangs % requests == 0) {
-    split.even_gangs = plan.gangs / requests;
-    split.by_even_gangs = Divider(split.even_gangs);
-    split.known_even = problem.batch == 1 ||
-                       (problem.sparse && problem.lists[0].lengths == nullptr && problem.lists[1].lengths == nullptr);
+    split.may_be_even = true;
+    split.by_even_gangs = Divider(plan.gangs / requests);
+    split.known_even = has_equal_requests(problem);
   }
 
   split.partials.place(workspace, static_cast<bool>(problem.max_scores));

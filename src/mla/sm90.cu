@@ -20,39 +20,12 @@ struct Plain {
   static constexpr Budget heavy_budget{160, 144};
   static constexpr Budget light_budget{96, 96, 64};
   static constexpr int min_rows = 16;
-};
-
-/// The two parts of the queries or of the cache.
-template <class T>
-struct Parts {
-  GlobalTensor<T, 4> latent;
-  GlobalTensor<T, 4> rope;
-
-  Parts(const Problem& problem, const View<4>& latent_view, const View<4>& rope_view, int i, int j, int k)
-      : latent{latent_view.at<T>(),
-               {i, j, k, problem.value_width},
-               {latent_view.strides[0], latent_view.strides[1], latent_view.strides[2], 1}},
-        rope{rope_view.at<T>(),
-             {i, j, k, problem.rope_width},
-             {rope_view.strides[0], rope_view.strides[1], rope_view.strides[2], 1}} {}
-
-  static Parts of_queries(const Problem& p) {
-    return {p, p.q_latent, p.q_rope, p.ragged() ? 1 : p.batch, p.queries, p.heads};
-  }
-  static Parts of_cache(const Problem& p) { return {p, p.latent, p.rope, p.pages.count, p.pages.size, p.kv_heads}; }
-
-  [[nodiscard]] bool has_rope() const { return rope.sizes[3] > 0; }
-  [[nodiscard]] bool suit_tma() const { return latent.suits_tma() && (!has_rope() || rope.suits_tma()); }
-
-  [[nodiscard]] plain::Source<T> source(int row_axis) const {
-    return {
-        {latent, row_axis}, {has_rope() ? rope : latent, row_axis}, has_rope() ? 0 : static_cast<int>(latent.sizes[3])};
-  }
+  static constexpr int more_rows(int rows) { return 2 * rows; }
 };
 
 template <class T, int Width>
 void launch_plain(const Problem& problem, const Plan& plan, const Resources& resources) {
-  const plain::Source<T> queries = Parts<T>::of_queries(problem).source(2);
+  const Source<T> queries = Parts<T>::of_queries(problem).source(2);
   const plain::Sources<T> sources{queries, problem.sparse ? queries : Parts<T>::of_cache(problem).source(1)};
   if (plan.block_slots == wide_rows) {
     launch_decode<Plain<T, Width, wide_rows>>(problem, plan, sources, resources);
@@ -71,6 +44,7 @@ bool supports(const Problem& problem, const DeviceInfo& device) {
            problem.rope_width % 8 == 0 && Parts<bf16>::of_queries(problem).suit_tma() &&
            Parts<bf16>::of_cache(problem).suit_tma() && is_aligned(problem.extra);
   }
+  if (problem.fp8_queries() && !Parts<e4m3>::of_cache(problem).suit_tma()) return false;
   return problem.value_width == 512 && (problem.rope_width == 0 || problem.rope_width == rope_columns) &&
          is_aligned(problem.q_latent) && is_aligned(problem.q_rope) &&
          (has_scales(problem) || (is_aligned(problem.latent) && is_aligned(problem.rope) && is_aligned(problem.extra)));

@@ -10,27 +10,28 @@ namespace {
 template <class Format, bool Fp8Queries, int MaxRows>
 struct Coded {
   using Stages = coded::Stages<Format, Fp8Queries, MaxRows>;
-  using Sources = coded::Sources;
+  using Sources = coded::Sources<Stages>;
   using Loader = coded::Loader<Stages>;
   template <int Rows>
   using Scorer = coded::Scorer<coded::Loop<Stages, Rows>>;
   template <int Rows>
   using Summer = coded::Summer<coded::Loop<Stages, Rows>>;
 
-  static constexpr Budget heavy_budget{168, 128};
+  static constexpr Budget heavy_budget = Fp8Queries ? Budget{176, 112} : Budget{168, 128};
   static constexpr Budget light_budget{120, 112, 64};
-  static constexpr int min_rows = MaxRows == wide_rows ? wide_rows : 16;
+  static constexpr int min_rows = MaxRows == wide_rows && !Fp8Queries ? wide_rows : 16;
+  static constexpr int more_rows(int rows) { return rows + 16; }
 };
 
 template <class Format, bool Fp8Queries = false>
 void launch_format(const Problem& problem, const Plan& plan, const Resources& resources) {
-  const bool rope_follows = problem.rope.data == problem.latent.at<std::byte>() + coded::value_width &&
-                            std::ranges::equal(problem.rope.strides, problem.latent.strides);
-  const coded::Sources sources{.joined = problem.rope_width > 0 && rope_follows};
-  if (plan.block_slots == wide_rows) {
-    launch_decode<Coded<Format, Fp8Queries, wide_rows>>(problem, plan, sources, resources);
+  const auto launch = [&]<class Family>() {
+    launch_decode<Family>(problem, plan, typename Family::Sources(problem), resources);
+  };
+  if (plan.block_slots > light_rows) {
+    launch.template operator()<Coded<Format, Fp8Queries, wide_rows>>();
   } else {
-    launch_decode<Coded<Format, Fp8Queries, light_rows>>(problem, plan, sources, resources);
+    launch.template operator()<Coded<Format, Fp8Queries, light_rows>>();
   }
 }
 

@@ -16,6 +16,11 @@ namespace tegula::mla {
 constexpr int wide_rows = 64;  ///< The most rows that a block holds.
 constexpr int max_chunks = 64;
 
+/// Whether every request's number of keys follows from the shapes.
+TEGULA_HOST_DEVICE bool has_fixed_counts(const Problem& problem) {
+  return problem.sparse && problem.lists[0].lengths == nullptr && problem.lists[1].lengths == nullptr;
+}
+
 /// How one line is shared out.
 struct Team {
   int block_rows;
@@ -24,8 +29,10 @@ struct Team {
   Divider slab_rows;
   bool paired;  ///< The two blocks of a cluster are in one gang, and load each tile together.
 
-  static Team of(int block_rows, int gang) {
-    return {block_rows, block_rows > 16 ? 4 : 2, Divider(gang), Divider(gang * block_rows), gang % 2 == 0};
+  /// Where tiles are `quick`, more of them pass in the time of a start.
+  static Team of(int block_rows, int gang, bool quick = false) {
+    return {block_rows, (block_rows > 16 ? 4 : 2) + (quick ? 4 : 0), Divider(gang), Divider(gang * block_rows),
+            gang % 2 == 0};
   }
 };
 
@@ -73,15 +80,17 @@ struct Split {
   Partials partials;  ///< Its rows are those that this launch works on.
   Team own_team;
   Team prefix_team;
-  int block_slots;    ///< Of each block, among the partials.
-  int gangs;          ///< On the requests' own line, when it is the only one.
-  uint64_t fraction;  ///< `gang_fraction` of those.
+  float prefix_weight;  ///< As in `Plan`.
+  int block_slots;      ///< Of each block, among the partials.
+  int gangs;            ///< On the requests' own line, when it is the only one.
+  uint64_t fraction;    ///< `gang_fraction` of those.
   int first_token;
   int end_token;
-  int even_gangs;   ///< For each of up to 32 requests of one slab, if they divide the gangs; otherwise 0.
-  bool known_even;  ///< Whether that holds, and the shapes show that the requests are equal.
-  int max_length;   ///< That a row of the page table allows.
-  int even_slabs;   ///< Of each request, if all have the same rows in this launch; otherwise 0.
+  int whole_requests;  ///< As in `Plan`.
+  bool may_be_even;    ///< Whether up to 32 requests of one slab divide the gangs, as `by_even_gangs` says.
+  bool known_even;     ///< Whether that holds, and the shapes show that the requests are equal.
+  int max_length;      ///< That a row of the page table allows.
+  int even_slabs;      ///< Of each request, if all have the same rows in this launch; otherwise 0.
   Divider by_even_gangs;
   Divider by_kv_heads;
   Divider by_request_rows;  ///< For each KV head, when queries are not ragged.
@@ -178,9 +187,9 @@ TEGULA_DEVICE Share choose_stretch(const Split& split, Costs totals) {
   uint64_t fraction = split.fraction;
   bool of_prefix = false;
   if (prefix_total > 0) {
-    // The last pairs of blocks take the prefixes. Each block of a pair needs a sixth longer for a tile than others do.
+    // The last pairs of blocks take the prefixes.
     const int pairs = tile::block_count() / 2;
-    const float work = 2.3F * static_cast<float>(prefix_total);
+    const float work = split.prefix_weight * static_cast<float>(prefix_total);
     const float part = quick_divide(work, work + static_cast<float>(total));
     const int prefix_pairs = within(static_cast<int>(rintf(part * static_cast<float>(pairs))), 1, pairs - 1);
     gangs = 2 * (pairs - prefix_pairs);
@@ -210,6 +219,12 @@ TEGULA_DEVICE Share even_share(const Split& split, int cost) {
   return {item, idle ? 0 : edge(place), idle ? 0 : edge(place + 1), 0};
 }
 
+/// A gang's requests all have the cost of its first.
+TEGULA_DEVICE Share whole_share(const Split& split) {
+  const int first = split.own_team.gang.quotient(tile::block_index()) * split.whole_requests;
+  return {first, 0, split.whole_requests * tile::shuffle(static_cast<int>(split.cost(first, false)), 0), 0};
+}
+
 template <int Threads>
 constexpr int share_scratch_bytes = sizeof(Share) + Threads / tile::warp_size * sizeof(Costs);
 
@@ -217,6 +232,7 @@ constexpr int share_scratch_bytes = sizeof(Share) + Threads / tile::warp_size * 
 template <int Threads, class Sync>
 TEGULA_DEVICE Share find_share(const Split& split, int thread, tile::Shared scratch, Sync sync) {
   using namespace tile;
+  if (split.whole_requests > 0) return whole_share(split);
   if (split.known_even) return even_share(split, shuffle(static_cast<int>(split.cost(0, false)), 0));
   const SharedArray<Costs> warp_totals{scratch + sizeof(Share)};
   const int batch = split.problem.requests();
@@ -237,7 +253,7 @@ TEGULA_DEVICE Share find_share(const Split& split, int thread, tile::Shared scra
     before = prefix_sum(own) - own;
     if (lane_index() == warp_size - 1) warp_totals.store(own_warp, before + own);
     const Costs firsts = shuffle(own, 0);
-    even = ballot(thread < batch && own != firsts) == 0 && firsts >> 32 == 0 && split.even_gangs > 0;
+    even = ballot(thread < batch && own != firsts) == 0 && firsts >> 32 == 0 && split.may_be_even;
   }
   sync();
 
@@ -320,6 +336,9 @@ class Walker {
     }
     return {};
   }
+
+  /// The request after that of the last piece, or a number past all if the share cannot reach it.
+  [[nodiscard]] TEGULA_DEVICE int next_request() const { return end_ > 0 && !of_prefix_ ? index_ + 1 : INT32_MAX; }
 
  private:
   TEGULA_DEVICE void skip_slabs(int count, int cost) {

@@ -78,6 +78,9 @@ def _attention():
         [32, 64], [(F16, (576, 512)), (F16, (288, 256)), (BF16, (320, 256))]
     ):
         yield dense(lengths, heads=heads, dtype=dtype, widths=widths, batch_invariant=heads == 64)
+    yield dense([260] * 70, heads=40, format="e4m3", fp8_q=True)._replace(name="mla_decode in blocks of 48 rows")
+    yield dense(lengths, heads=16, format="e4m3", fp8_q=True, page_size=3)
+    yield sparse((270,), 70, heads=8, format="int8")
     yield dense(lengths, heads=128, sinks=True)
     yield dense([700], heads=128, batch_invariant=True)
     yield dense(lengths, heads=8, dtype=F16)

@@ -36,10 +36,33 @@ def test_float16_queries_and_odd_pages(backend, format):
     check_all(backend, make_call(backend.device, [100, 7], heads=4, queries=[3, 1], format=format, **options))
 
 
-@pytest.mark.parametrize(("heads", "queries"), [(16, 1), (10, 3), (64, 1), (128, 2)])
+@pytest.mark.parametrize(("heads", "queries"), [(16, 1), (10, 3), (40, 1), (12, 7), (64, 1), (128, 2)])
 def test_fp8_queries(backend, heads, queries):
     options = {"heads": heads, "queries": queries, "causal": True, "sinks": True}
     check_all(backend, make_call(backend.device, [200, 0, 65], format="e4m3", fp8_q=True, **options), tuned=True)
+
+
+@pytest.mark.parametrize(("page_size", "separate"), [(1, []), (24, []), (33, ["cache"]), (64, ["q", "cache"])])
+@pytest.mark.parametrize(("format", "fp8_q"), [("e4m3", True), ("e5m2", False), ("deepseek_v4", False)])
+def test_boxes_and_scattered_rows(backend, format, fp8_q, page_size, separate):
+    options = {"page_size": page_size, "separate": [] if format in SCALED else separate, "fp8_q": fp8_q}
+    check_all(backend, make_call(backend.device, [400, 17], heads=8, format=format, **options), tuned=True)
+
+
+@pytest.mark.parametrize("heads", [16, 32, 48, 64])
+@pytest.mark.parametrize(
+    ("format", "fp8_q"), [("e4m3", True), ("e4m3", False), ("deepseek_v4", False), ("int4", False)]
+)
+def test_later_keys_outweigh_earlier_ones(backend, format, fp8_q, heads):
+    """There are enough requests for a block to take several tiles, and move its rows' bases on the way."""
+    batch = 140 if backend.name == "cuda" else 3
+    call = make_call(backend.device, [260] * batch, heads=heads, widths=widths_of(format), table=None)
+    call["q"][..., 0] = 8 * torch.rand_like(call["q"][..., 0])
+    call["cache"][..., 0] += 32 * (torch.arange(265, device=backend.device) // 64)[:, None]
+    call["cache"] = quantize(call["cache"], format)
+    if fp8_q:
+        call["q"] = call["q"].to(torch.float8_e4m3fn)
+    check_all(backend, call)
 
 
 @pytest.mark.parametrize("fp8_q", [False, True])
@@ -70,6 +93,16 @@ def test_shared_prefixes_and_batch_invariance(backend, format):
     assert torch.equal(decode(call, batch_invariant=True)[0][1:], decode(alone, batch_invariant=True)[0])
 
 
+@pytest.mark.parametrize("heads", [16, 32])
+@pytest.mark.parametrize(("format", "fp8_q"), [("plain", False), ("e4m3", True)])
+def test_a_large_call_shares_prefixes_in_taller_blocks(backend, format, fp8_q, heads):
+    """A kernel knows only the table's width, so that is what makes the call large."""
+    options = {"heads": heads, "format": format, "fp8_q": fp8_q, "prefixes": [([0, 1, 2, 3, 4], 256)]}
+    call = make_call(backend.device, [300, 270, 400, 256, 333, 50], **options)
+    call["page_table"] = torch.nn.functional.pad(call["page_table"], (0, 2000), value=-1)
+    check_all(backend, call, schedule=schedule_of(call))
+
+
 @pytest.mark.parametrize("size", [1e-12, 1e12])
 @pytest.mark.parametrize("format", SCALED)
 def test_scales_far_from_one(backend, format, size):
@@ -77,9 +110,11 @@ def test_scales_far_from_one(backend, format, size):
     check_all(backend, call | {"cache": quantize(call["cache"] * size, format)})
 
 
-@pytest.mark.parametrize("format", QUANTIZED)
-def test_an_infinite_token_or_a_bad_page_harms_only_its_request(backend, format):
+@pytest.mark.parametrize(("format", "fp8_q"), [("e4m3", True), *((format, False) for format in QUANTIZED)])
+def test_an_infinite_token_or_a_bad_page_harms_only_its_request(backend, format, fp8_q):
     call = make_call(backend.device, [70, 70, 70], heads=2, widths=widths_of(format))
+    if fp8_q:
+        call["q"] = call["q"].to(torch.float8_e4m3fn)
     call["cache"][call["page_table"][0, 1], 3, 0, 200] = math.inf
     call["cache"] = quantize(call["cache"], format)
     expected = [x[2] for x in reference.mla_decode(**call)]

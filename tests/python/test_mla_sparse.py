@@ -47,6 +47,15 @@ def test_lists_that_are_mostly_ignored(backend, ignored):
     check_all(backend, make_sparse_call(backend.device, (3,), 300, widths=SMALL, ignored=ignored, sinks=True))
 
 
+@pytest.mark.parametrize(("format", "fp8_q"), [("plain", False), ("e4m3", True), ("deepseek_v4", False)])
+@pytest.mark.parametrize(("heads", "cut"), [(8, False), (8, True), (128, False)])
+def test_blocks_that_take_whole_lists(backend, format, fp8_q, heads, cut):
+    """Some gangs get fewer lists than others. Lists of their own lengths stay whole only if no gang gets two."""
+    tokens = (130 if backend.name == "cuda" else 4) * (1 if cut else 2) - 1
+    options = {"heads": heads, "format": format, "fp8_q": fp8_q, "cut": cut, "ignored": 0.002}
+    check_all(backend, make_sparse_call(backend.device, (tokens,), 330, **options), tuned=True)
+
+
 def test_nothing_to_attend_to(backend):
     call = make_sparse_call(backend.device, (2, 1), 5, widths=SMALL)
     for change in ({"indices": call["indices"][..., :0]}, {"cache": call["cache"][:0]}):

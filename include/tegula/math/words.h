@@ -23,6 +23,19 @@ TEGULA_HOST_DEVICE uint32_t combine_pairs(uint32_t a, uint32_t b) {
 #endif
 }
 
+/// The products of both halves of two words of bfloat16.
+TEGULA_HOST_DEVICE uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) {
+#ifdef __CUDA_ARCH__
+  const __nv_bfloat162 result =
+      __hmul2_rn(reinterpret_cast<const __nv_bfloat162&>(a), reinterpret_cast<const __nv_bfloat162&>(b));
+  return reinterpret_cast<const uint32_t&>(result);
+#else
+  const auto [x, y] = unpack<bf16>(a);
+  const auto [u, v] = unpack<bf16>(b);
+  return pack<bf16>(x * u, y * v);
+#endif
+}
+
 /// (word & mask) ^ flips. Given two constants, the compiler would spend two instructions.
 TEGULA_HOST_DEVICE uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t flips) {
 #ifdef __CUDA_ARCH__
@@ -38,21 +51,25 @@ TEGULA_HOST_DEVICE float exact_power_of_two(int exponent) {
   return std::bit_cast<float>(static_cast<uint32_t>(exponent + 127) << 23);
 }
 
+/// The same in both halves of a word of bfloat16.
+TEGULA_HOST_DEVICE uint32_t power_of_two_pair(int exponent) { return static_cast<uint32_t>(exponent + 127) * 0x800080; }
+
 /// Of a float that is not negative: -127 for 0, and 128 for infinity.
 TEGULA_HOST_DEVICE int exponent_of(float value) { return (std::bit_cast<int32_t>(value) >> 23) - 127; }
 
-/// The larger magnitudes in each half of two words of bfloat16, of which `peaks` has no signs.
-TEGULA_HOST_DEVICE uint32_t larger_magnitudes(uint32_t peaks, uint32_t word) {
-#ifdef __CUDA_ARCH__
-  return __vmaxu2(peaks, word & 0x7fff7fff);
+/// The larger magnitudes in each half of two words of bfloat16, with any signs.
+TEGULA_HOST_DEVICE uint32_t larger_magnitudes(uint32_t a, uint32_t b) {
+#if __CUDA_ARCH__ >= 860
+  asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
 #else
-  return larger(peaks & 0x7fff0000, word & 0x7fff0000) | larger(peaks & 0x7fff, word & 0x7fff);
+  return larger(a & 0x7fff0000, b & 0x7fff0000) | larger(a & 0x7fff, b & 0x7fff);
 #endif
 }
 
 /// The exponent of the larger of those.
 TEGULA_HOST_DEVICE int peak_exponent(uint32_t peaks) {
-  return static_cast<int>(larger(peaks >> 16, peaks & 0xffff) >> 7) - 127;
+  return static_cast<int>(larger(peaks >> 23 & 0xff, peaks >> 7 & 0xff)) - 127;
 }
 
 template <Narrow Code>

@@ -100,18 +100,17 @@ TEGULA_DEVICE void start_product(Accumulator<M, N, warpgroup_warps>& sums, A&& a
   }
 }
 
-/// The same on the FP8 tensor cores, whose sums keep about 14 bits. `b` is a transposed tile.
-template <int N, int K, class Stored>
-TEGULA_DEVICE void start_product(Accumulator<64, N, warpgroup_warps>& sums,
-                                 ByteOperand<e4m3, 64, K, warpgroup_warps>& a, Transposed<Stored> b, bool add = true) {
+/// The same on the FP8 tensor cores, whose sums keep about 14 bits. `a` is a plain tile, and `b` a transposed one.
+template <int N, int K, int SwizzleBytes, class Stored>
+TEGULA_DEVICE void start_product(Accumulator<64, N, warpgroup_warps>& sums, SharedTile<e4m3, 64, K, SwizzleBytes> a,
+                                 Transposed<Stored> b, bool add = true) {
   static_assert(std::same_as<e4m3, typename Stored::Element>, "the factors of a product must have one element type");
   static_assert(Stored::columns == K && Stored::rows == N, "a product takes M x K by K x N");
-  detail::pin(a.pairs);
   detail::pin(sums);
   arch::wgmma_fence();
   TEGULA_UNROLL
   for (int k = 0; k < K; k += 32) {
-    arch::wgmma_e4m3<N>(sums.values[0], &a.pairs.values[0][k / 8], detail::describe<true>(b.stored, 0, k),
+    arch::wgmma_e4m3<N>(sums.values[0], detail::describe<true>(a, 0, k), detail::describe<true>(b.stored, 0, k),
                         add || k > 0);
   }
 }

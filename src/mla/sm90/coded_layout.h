@@ -12,7 +12,7 @@ constexpr int value_width = 512;
 /// Products with the queries take this many columns at a time.
 constexpr int chunk_columns = 64;
 
-/// A format's row in a stage. The scales of a format that keeps them apart go behind it.
+/// A format's row in a stage.
 template <class Format>
 struct StagedRow {
   static constexpr int coded_columns = value_width + rope_columns;
@@ -20,6 +20,7 @@ struct StagedRow {
   static constexpr int bytes = coded_columns;
   static constexpr int ratio_groups = 0;
   static constexpr bool scales_apart = false;
+  static constexpr int scale_bytes = 0;
 };
 
 template <class Format>
@@ -30,7 +31,7 @@ struct StagedRow<Format> {
   static constexpr int bytes = Format::row_bytes;
   static constexpr int ratio_groups = value_width / Format::group;
   static constexpr bool scales_apart = Format::scales_in_block;
-  static constexpr int scales_at = scales_apart ? bytes : Format::scale_offset;
+  static constexpr int scale_bytes = scales_apart ? Format::scale_bytes : 0;  ///< Outside the row.
 };
 
 /// A kernel for blocks of up to `MaxRows` rows. Queries are e4m3 with `Fp8Queries`, and otherwise either 16-bit type.
@@ -50,7 +51,10 @@ struct Stages : RowMemory<MaxRows> {
   /// float16 queries take two bfloat16 terms against a bfloat16 RoPE part. A heavy block has no room for the second.
   static constexpr int rope_terms = !Format::scaled ? 0 : heavy ? 1 : 2;
 
-  using Keys = PitchedTile<Code, tile_keys, Staged::bytes | 16>;
+  /// The FP8 tensor cores read keys from the stage. They need a swizzle, and so a tile of its own for the RoPE part.
+  using Keys = std::conditional_t<Fp8Queries, SharedTile<e4m3, tile_keys, value_width>,
+                                  PitchedTile<Code, tile_keys, Staged::bytes | 16>>;
+  using RopeKeys = SharedTile<e4m3, tile_keys, rope_columns>;
   using Queries = SharedTile<std::conditional_t<Fp8Queries, e4m3, f16>, MaxRows, Staged::coded_columns>;
   using RopeQueries = SharedTile<bf16, MaxRows, rope_columns>;
 
@@ -58,21 +62,36 @@ struct Stages : RowMemory<MaxRows> {
   static constexpr int weights_at = rope_queries_at + rope_terms * RopeQueries::bytes;
   static constexpr int weight_bytes = tile_keys * MaxRows * sizeof(f16);
   static constexpr int stages_at = weights_at + 2 * weight_bytes;
-  static constexpr int stage_bytes = Keys::bytes + Staged::ratio_groups * tile_keys * sizeof(f16);
+  static constexpr int scales_at = Keys::bytes + Staged::ratio_groups * tile_keys * sizeof(f16);  ///< In a stage.
+  static constexpr int stage_bytes = scales_at + tile_keys * Staged::scale_bytes + (Fp8Queries ? RopeKeys::bytes : 0);
   static constexpr int room = (heavy ? 227 : 225) * 1024;
   static constexpr int stages = std::min((room - stages_at) / stage_bytes, max_stages);
-  static constexpr int shared_bytes = stages_at + stages * stage_bytes;
-  static_assert(stages >= 3);
+  static constexpr int query_scales_at = stages_at + stages * stage_bytes;
+  static constexpr int shared_bytes = query_scales_at + MaxRows * sizeof(float);
+  static_assert(stages >= 3 && shared_bytes <= room && (!Fp8Queries || stages_at % 1024 == 0));
 
   TEGULA_DEVICE static Queries queries() { return {shared_memory() + Memory::tiles_at}; }
   TEGULA_DEVICE static RopeQueries rope_queries(int term) {
     return {shared_memory() + rope_queries_at + term * RopeQueries::bytes};
   }
 
+  /// What turns a row's products into base-2 scores.
+  TEGULA_DEVICE static SharedArray<float> query_scales() { return {shared_memory() + query_scales_at}; }
+
   TEGULA_DEVICE static Keys keys(Cursor step) { return {shared_memory() + stages_at + step.stage * stage_bytes}; }
 
-  /// A key's scale for a group of columns, over its unit, in float16. For RoPE columns in the value, it is the unit's
-  /// inverse in bfloat16.
+  TEGULA_DEVICE static RopeKeys rope_keys(Cursor step) { return {keys(step).base + Keys::bytes}; }
+
+  /// A key's scales as they are stored.
+  TEGULA_DEVICE static Shared scales(Cursor step, int key) {
+    if constexpr (Staged::scales_apart) {
+      return keys(step).base + scales_at + key * Staged::scale_bytes;
+    } else {
+      return keys(step).at(key, Format::scale_offset);
+    }
+  }
+
+  /// A key's scale for a group of columns, over its unit, in float16.
   TEGULA_DEVICE static Shared ratio(Cursor step, int group, int key) {
     return keys(step).base + Keys::bytes + (group * tile_keys + key) * int{sizeof(f16)};
   }
@@ -81,6 +100,7 @@ struct Stages : RowMemory<MaxRows> {
 /// One main loop.
 template <class Stages, int Rows>
 struct Loop : RowShape<Stages, Rows, false> {
+  static constexpr bool full = Rows > light_rows;
   static constexpr bool can_track_tops = !Stages::heavy;
 
   /// Steps take turns in two buffers.

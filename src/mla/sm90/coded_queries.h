@@ -5,7 +5,7 @@
 
 namespace tegula::mla::sm90::coded {
 
-/// Eight lanes take a row, eight columns of each chunk a lane.
+/// Rows are copied to their places as they are, and converted there. A lane takes 16 bytes of each chunk of a row.
 ///
 /// Codes widen to float16 most cheaply, so 16-bit queries become float16 too, in the order of the widened codes. Each
 /// row is first multiplied by the power of two that brings its largest element to 2^14, which loses nothing above 2^-28
@@ -13,34 +13,56 @@ namespace tegula::mla::sm90::coded {
 template <class Loop>
 class QueryLoader {
   using Staged = typename Loop::Staged;
-  using Element = std::conditional_t<Loop::fp8_queries, e4m3, uint16_t>;
-  static constexpr int run = 8;
+  using Element = typename Loop::Queries::Element;
+  static constexpr int run = 16 / sizeof(Element);
   static constexpr int row_lanes = chunk_columns / run;
   static constexpr int pass_rows = warpgroup_size / row_lanes;
-  static constexpr int chunks = Staged::width / chunk_columns;
-  using Run = Vector<uint32_t, run * sizeof(Element) / 4>;
-  using Runs = std::array<Run, chunks>;
+  static constexpr int passes = ceil_div(Loop::rows, pass_rows);
+  static constexpr int chunks = Staged::width / chunk_columns;  ///< The first RoPE term follows the coded ones.
+  using Run = Vector<uint32_t, 4>;
+  static_assert(passes * pass_rows <= Loop::max_rows);
 
  public:
-  TEGULA_DEVICE QueryLoader(const Split& split, const Piece& piece)
-      : split_(split), piece_(piece), thread_(afresh(group_thread())) {}
+  TEGULA_DEVICE explicit QueryLoader(const Split& split) : split_(split), thread_(afresh(group_thread())) {}
 
   /// The group's products of the piece before are over, and a barrier has followed them.
-  TEGULA_DEVICE void load(float score_scale) const {
-    constexpr int together = std::min(Loop::rows / pass_rows, Loop::fp8_queries ? 4 : Loop::heavy ? 2 : 1);
+  TEGULA_DEVICE void start(const Piece& piece) const {
+    const Problem& problem = split_.problem;
+
+    // The lanes of a row look up one pass each.
+    const int own_row = row(static_cast<int>(thread_ % passes));
+    const auto [request, query, head] = split_.place(piece, own_row < piece.rows ? own_row : -piece.first_row);
+    const auto* own_latent = problem.q_latent.at<Element>(request, query, head);
+    const auto* own_rope = problem.q_rope.at<Element>(request, query, head);
     TEGULA_NO_UNROLL
-    for (int row = static_cast<int>(thread_ / row_lanes); row < Loop::rows; row += together * pass_rows) {
-      Runs runs[together];
+    for (int pass = 0; pass < passes; ++pass) {
+      const int lane = (lane_index() & -passes) + pass;
+      const Element* latent = shuffle_pointer(own_latent, lane) + column();
+      const Element* rope = shuffle_pointer(own_rope, lane) + column();
+      const int bytes = row(pass) < piece.rows ? 16 : 0;
       TEGULA_UNROLL
-      for (int i = 0; i < together; ++i) runs[i] = read(row + i * pass_rows);
-      TEGULA_UNROLL
-      for (int i = 0; i < together; ++i) {
-        if constexpr (Loop::fp8_queries) {
-          copy(runs[i], row + i * pass_rows);
-        } else if (split_.problem.q_latent.dtype == DType::bf16) {
-          convert<bf16>(runs[i], row + i * pass_rows, score_scale);
+      for (int chunk = 0; chunk < value_width / chunk_columns; ++chunk)
+        copy_async<16>(place(row(pass), column(), chunk), latent + chunk * chunk_columns, bytes);
+      if constexpr (Staged::width > value_width) {
+        const bool has_rope = problem.rope_width > 0;
+        copy_async<16>(place(row(pass), column(), chunks - 1), has_rope ? rope : latent, has_rope ? bytes : 0);
+      }
+      commit_copies();
+    }
+  }
+
+  TEGULA_DEVICE void finish(float score_scale) const {
+    if constexpr (Loop::fp8_queries) {
+      wait_copies();
+    } else {
+      TEGULA_NO_UNROLL
+      for (int pass = 0; pass < passes; ++pass) {
+        wait_copies<passes - 1>();
+        commit_copies();
+        if (split_.problem.q_latent.dtype == DType::bf16) {
+          convert<bf16>(row(pass), score_scale);
         } else {
-          convert<f16>(runs[i], row + i * pass_rows, score_scale);
+          convert<f16>(row(pass), score_scale);
         }
       }
     }
@@ -49,73 +71,72 @@ class QueryLoader {
   }
 
  private:
-  [[nodiscard]] TEGULA_DEVICE int start() const { return static_cast<int>(thread_ % row_lanes * run); }
-
-  [[nodiscard]] TEGULA_DEVICE Runs read(int row) const {
-    const Problem& problem = split_.problem;
-    Runs runs = {};
-    if (row >= piece_.rows) return runs;
-    const auto [request, query, head] = split_.place(piece_, row);
-    const auto* latent = reinterpret_cast<const Run*>(problem.q_latent.at<Element>(request, query, head) + start());
-    TEGULA_UNROLL
-    for (int chunk = 0; chunk < value_width / chunk_columns; ++chunk)
-      runs[chunk] = load_global(latent + chunk * row_lanes);
-    if (Staged::width > value_width && problem.rope_width > 0)
-      runs.back() =
-          load_global(reinterpret_cast<const Run*>(problem.q_rope.at<Element>(request, query, head) + start()));
-    return runs;
+  [[nodiscard]] TEGULA_DEVICE int row(int pass) const {
+    return static_cast<int>(thread_ / row_lanes) + pass * pass_rows;
   }
+  [[nodiscard]] TEGULA_DEVICE int column() const { return static_cast<int>(thread_ % row_lanes * run); }
 
-  TEGULA_DEVICE void copy(const Runs& runs, int row) const {
-    TEGULA_UNROLL
-    for (int chunk = 0; chunk < chunks; ++chunk)
-      store_shared(Loop::queries().at(row, chunk * chunk_columns + start()), runs[chunk]);
+  TEGULA_DEVICE static Shared place(int row, int column, int chunk) {
+    return Loop::queries().at(row, column) + chunk * Loop::Queries::panel_stride;
   }
 
   template <class T>
-  TEGULA_DEVICE void convert(const Runs& runs, int row, float score_scale) const {
+  TEGULA_DEVICE void convert(int row, float score_scale) const {
+    Run runs[chunks];
+    TEGULA_UNROLL
+    for (int chunk = 0; chunk < chunks; ++chunk) runs[chunk] = load_shared<Run>(place(row, column(), chunk));
+    sync_warp();
     int log2 = 0;
-    if constexpr (std::same_as<T, bf16>) {
-      uint32_t peaks = 0;
-      TEGULA_UNROLL
-      for (const Run& words : runs) {
-        TEGULA_UNROLL
-        for (const uint32_t word : words.values) peaks = larger_magnitudes(peaks, word);
-      }
-      log2 = within(14 - reduce_lanes<row_lanes - 1>(peak_exponent(peaks), Max{}), -120, 100);
-    }
-    const float factor = exact_power_of_two(log2);
-    if (start() == 0) Loop::query_scales().store(row, score_scale * exact_power_of_two(-log2));
+    if constexpr (std::same_as<T, bf16>) log2 = normalize(runs);
+    if (column() == 0) Loop::query_scales().store(row, score_scale * exact_power_of_two(-log2));
 
     const auto element = [&](int chunk, int index) {
       const FloatPair pair = unpack<T>(runs[chunk][index / 2]);
-      return (index % 2 == 0 ? pair.first : pair.second) * factor;
+      return index % 2 == 0 ? pair.first : pair.second;
     };
     using Codes = RowCodes<typename Loop::Code, tile_keys, chunk_columns, warpgroup_warps>;
-    Codes::for_each_place(start(), [&](int place, int first, int second) {
-      const Shared target = Loop::queries().at(row, place);
+    Codes::for_each_place(column(), [&](int target, auto member) {
       TEGULA_UNROLL
       for (int chunk = 0; chunk < Loop::chunks; ++chunk) {
-        store_shared(target + chunk * Loop::Queries::panel_stride,
-                     pack<f16>(element(chunk, first), element(chunk, second)));
+        Vector<uint32_t, Codes::place_run / 2> pairs;
+        TEGULA_UNROLL
+        for (int i = 0; i < Codes::place_run; i += 2)
+          pairs[i / 2] = pack<f16>(element(chunk, member(i)), element(chunk, member(i + 1)));
+        store_shared(place(row, target, chunk), pairs);
       }
     });
 
-    constexpr int terms = std::min(Loop::rope_terms, std::same_as<T, f16> ? 2 : 1);
-    Run rope = {};
-    TEGULA_UNROLL
-    for (int term = 0; term < terms; ++term) {
+    if constexpr (Loop::rope_terms > 0 && std::same_as<T, bf16>) {
+      store_shared(place(row, column(), chunks - 1), runs[chunks - 1]);
+    } else {
+      Run rope = {};
       TEGULA_UNROLL
-      for (int i = 0; i < run / 2; ++i) {
-        const FloatPair taken = unpack<bf16>(rope[i]);
-        rope[i] = pack<bf16>(element(chunks - 1, 2 * i) - taken.first, element(chunks - 1, 2 * i + 1) - taken.second);
+      for (int term = 0; term < Loop::rope_terms; ++term) {
+        TEGULA_UNROLL
+        for (int i = 0; i < run / 2; ++i) {
+          const FloatPair taken = unpack<bf16>(rope[i]);
+          rope[i] = pack<bf16>(element(chunks - 1, 2 * i) - taken.first, element(chunks - 1, 2 * i + 1) - taken.second);
+        }
+        store_shared(place(row, column(), chunks - 1 + term), rope);
       }
-      store_shared(Loop::rope_queries(term).at(row, start()), rope);
     }
   }
 
+  /// Multiplies a row of bfloat16 by its power of two, and returns the exponent.
+  TEGULA_DEVICE static int normalize(Run (&runs)[chunks]) {
+    Run peaks = {};
+    TEGULA_UNROLL
+    for (int i = 0; i < chunks * 4; ++i) peaks[i % 4] = larger_magnitudes(peaks[i % 4], runs[i / 4][i % 4]);
+    const uint32_t peak =
+        larger_magnitudes(larger_magnitudes(peaks[0], peaks[1]), larger_magnitudes(peaks[2], peaks[3]));
+    const int log2 = within(14 - reduce_lanes<row_lanes - 1>(peak_exponent(peak), Max{}), -120, 100);
+    TEGULA_UNROLL
+    for (int i = 0; i < chunks * 4; ++i)
+      runs[i / 4][i % 4] = multiply_bf16_pairs(runs[i / 4][i % 4], power_of_two_pair(log2));
+    return log2;
+  }
+
   const Split& split_;
-  const Piece& piece_;
   unsigned thread_;
 };
 

@@ -2,76 +2,72 @@
 #pragma once
 
 #include "mla/sm90/coded_queries.h"
+#include "mla/sm90/coded_units.h"
+#include "mla/sm90/key_rows.h"
 #include "mla/sm90/weigher.h"
 
 namespace tegula::mla::sm90::coded {
-
-/// Scales can lie anywhere in float32's range. So each key gets a unit, the power of two that brings its largest scale
-/// to between 2^6 and 2^7, where no code can overflow float16.
-struct Units {
-  int exponents[RowMap<tile_keys, warpgroup_warps>::slots];
-
-  [[nodiscard]] TEGULA_DEVICE float log2(Row key) const { return static_cast<float>(exponents[key.slot]); }
-  [[nodiscard]] TEGULA_DEVICE float unit(Row key) const { return exact_power_of_two(exponents[key.slot]); }
-  [[nodiscard]] TEGULA_DEVICE float inverse(Row key) const { return exact_power_of_two(-exponents[key.slot]); }
-};
 
 template <class Loop>
 class Scorer {
   using Format = typename Loop::Format;
   using Scores = typename Loop::Scores;
-  using Keys = RowMap<tile_keys, warpgroup_warps>;
-  using Rope = Operand<bf16, tile_keys, rope_columns, warpgroup_warps>;
+  using KeyUnits = std::conditional_t<Format::scaled, Units<Loop>, NoUnits>;
 
-  /// A heavy block is bound by arithmetic. It holds a step back from the value groups until this chunk of the next, so
+  /// A full loop is bound by arithmetic. It holds a step back from the value groups until this chunk of the next, so
   /// that their products run during the softmax.
-  static constexpr int hand_over_chunk = Loop::heavy ? 4 : -1;
+  static constexpr int hand_over_chunk = Loop::full ? 4 : -1;
 
  public:
   TEGULA_DEVICE explicit Scorer(const Split& split)
       : split_(split), score_scale_(split.problem.score_scale()), value_scale_(split.problem.value_scale()) {}
 
   TEGULA_DEVICE void run() {
+    fetch_queries(piece_);
     Loop::for_each_piece(piece_, [&](int tiles) { run_piece(tiles); });
   }
 
  private:
+  TEGULA_DEVICE void fetch_queries(Cursor at) const {
+    Loop::opened().wait(at);
+    const Piece piece = Loop::piece(at);
+    if (uniform(piece.tiles) > 0) QueryLoader<Loop>(split_).start(piece);
+  }
+
   TEGULA_DEVICE void run_piece(int tiles) {
-    QueryLoader<Loop>(split_, Loop::piece(piece_)).load(score_scale_);
+    QueryLoader<Loop>(split_).finish(score_scale_);
     Weigher<Loop> weigher(split_, piece_);
+    bool landed = false;
     TEGULA_NO_UNROLL
     for (int tile = 0; tile < tiles; ++tile) {
       weigher.write_masks(tile);
-      if (!Loop::heavy || ballot(!Loop::landed(left).is_over(at_)) != 0) {
-        hand_over();
+      if (!landed) {
+        if (Loop::full && ballot(!Loop::landed(left).is_over(at_)) != 0) hand_over();
         Loop::landed(left).wait(at_);
       }
 
       Scores scores;
-      Operand<f16, tile_keys, Loop::rows, warpgroup_warps> weights;
-      if constexpr (Format::scaled) {
-        const Units units = start_with_rope(scores);
-        add_codes(scores);
-        for_each(scores, [&](Row key, Column row, float& score) {
-          score = score * Loop::query_scales().load(row) * units.unit(key) + units.log2(key);
-        });
-        weigher.weigh(weights, scores, tile, at_, units);
-      } else {
-        add_codes(scores);
-        for_each(scores, [&](Row, Column row, float& score) {
-          score *= Loop::fp8_queries ? score_scale_ : Loop::query_scales().load(row);
-        });
-        weigher.weigh(weights, scores, tile, at_);
-      }
-
-      // The step before the last had this buffer.
-      Loop::released(left).wait(before(before(at_, Loop::stages), Loop::stages));
-      store(Loop::weights(buffer_), weights);
-      buffer_ ^= 1;
+      const KeyUnits units = start_scores(scores, gathers_ || weigher.is_masked(tile));
+      const Cursor step = at_;
       at_.advance(Loop::stages);
+      const bool sees_all = weigher.sees_all(tile, step);
+      landed = ballot(!Loop::landed(left).is_over(at_)) == 0;
+      Loop::released(left).wait(before(before(step, Loop::stages), Loop::stages));  // It had this step's buffer.
+      const auto scales = weigher.row_values(Loop::query_scales());
+      wait_products(scores);
+
+      for_each(scores, [&](Row key, Column row, float& score) {
+        score *= Loop::fp8_queries ? score_scale_ : scales[row];
+        if constexpr (Format::scaled) score = score * units.unit(key) + units.log2(key);
+      });
+      weigher.weigh(Loop::weights(buffer_), scores, tile, step, sees_all, units);
+      buffer_ ^= 1;
       held_ = true;
-      if (!Loop::heavy || tile + 1 == tiles) hand_over();
+      if (!Loop::full || tile + 1 == tiles) hand_over();
     }
+    Cursor next = piece_;
+    next.advance(open_pieces);
+    fetch_queries(next);
     weigher.end(value_scale_);
   }
 
@@ -80,68 +76,9 @@ class Scorer {
     held_ = false;
   }
 
-  template <class Tile>
-  TEGULA_DEVICE static auto chunk_of(Tile queries, int chunk = 0) {
-    return transposed(queries.template part<Loop::rows, chunk_columns>(0, chunk * chunk_columns));
-  }
-
-  /// Sets the scores to the RoPE part's, in units, and works out the step's ratios while the tensor cores do that.
-  TEGULA_DEVICE Units start_with_rope(Scores& scores) const {
-    Rope rope;
-    load(rope, PitchedTile<bf16, tile_keys, Loop::Keys::pitch>{Loop::keys(at_).at(0, Format::rope_offset)});
-    start_product(scores, rope, chunk_of(Loop::rope_queries(0)), false);
-    commit_products();
-    const Units units = write_ratios(rope);
-    wait_products(scores);
-    if (Loop::rope_terms > 1 && split_.problem.q_latent.dtype == DType::f16) {
-      start_product(scores, rope, chunk_of(Loop::rope_queries(1)));
-      commit_products();
-      wait_products(scores);
-    }
-    for_each(scores, [&](Row key, Column, float& score) { score *= units.inverse(key); });
-    return units;
-  }
-
-  /// The lanes that hold a key take turns at its groups.
-  [[nodiscard]] TEGULA_DEVICE Units write_ratios(const Rope& rope) const {
-    using Scale = typename Format::Scale;
-    constexpr int peers = Keys::peers + 1;
-    constexpr int turns = Loop::Staged::ratio_groups / peers;
-    const int first = lane_index() & Keys::peers;
-    Units units;
-    TEGULA_UNROLL
-    for (int slot = 0; slot < Keys::slots; ++slot) {
-      const Row key = Keys::at(slot);
-      const SharedArray<Scale> stored{Loop::keys(at_).at(key, Loop::Staged::scales_at)};
-      float scales[turns];
-      float peak = 0;
-      TEGULA_UNROLL
-      for (int turn = 0; turn < turns; ++turn) {
-        const int group = first + turn * peers;
-        scales[turn] = group < Format::groups ? to_float(stored.load(group)) : 0;
-        peak = fmaxf(peak, fabsf(scales[turn]));
-      }
-      int exponent = exponent_of(peak) - 6;
-      if constexpr (Loop::rope_in_value) exponent = larger(exponent, rope_exponent(rope, key) - 14);
-      units.exponents[slot] = within(reduce_lanes<Keys::peers>(exponent, Max{}), -64, 120);
-      TEGULA_UNROLL
-      for (int turn = 0; turn < turns; ++turn) {
-        const int group = first + turn * peers;
-        store_shared(Loop::ratio(at_, group, key), group < Format::groups
-                                                       ? from_float<f16>(scales[turn] * units.inverse(key)).bits
-                                                       : from_float<bf16>(units.inverse(key)).bits);
-      }
-    }
-    sync_warp();
-    return units;
-  }
-
-  TEGULA_DEVICE static int rope_exponent(const Rope& rope, Row key) {
-    uint32_t peaks = 0;
-    rope.template for_each<2>([&](Row row, Column column) {
-      if (row.slot == key.slot) peaks = larger_magnitudes(peaks, rope.values[0][Rope::index(row, column) / 2]);
-    });
-    return peak_exponent(peaks);
+  template <int Columns = chunk_columns, class Tile>
+  TEGULA_DEVICE static auto columns_of(Tile queries, int first = 0) {
+    return transposed(section<Loop::rows, Columns>(queries, 0, first));
   }
 
   /// A chunk of the keys as it is stored, with the ratios that go with it.
@@ -151,66 +88,89 @@ class Scorer {
     RowCodes<typename Loop::Code, tile_keys, chunk_columns, warpgroup_warps> codes;
     uint32_t ratios[Keys::slots][groups];
 
-    TEGULA_DEVICE void load(Cursor step, int chunk) {
-      codes.load(Loop::keys(step), chunk * chunk_columns);
+    TEGULA_DEVICE void find_ratios(const KeyUnits& units, int chunk) {
       if constexpr (Format::scaled) {
         if (chunk * chunk_columns % Format::group != 0) return;
         TEGULA_UNROLL
-        for (int i = 0; i < Keys::slots * groups; ++i) {
-          const int group = chunk * chunk_columns / Format::group + i % groups;
-          ratios[i / groups][i % groups] = load_shared<uint16_t>(Loop::ratio(step, group, Keys::at(i / groups)));
-        }
+        for (int i = 0; i < Keys::slots * groups; ++i)
+          ratios[i / groups][i % groups] = units.ratio(i / groups, chunk * chunk_columns / Format::group + i % groups);
       }
     }
 
     template <class Target>
     TEGULA_DEVICE void widen(Target& target) const {
       codes.widen(target, [&](Row key, int column, uint32_t pair) {
-        if constexpr (Format::scaled)
-          return combine_pairs<'*'>(pair, permute_bytes(ratios[key.slot][column / Format::group], 0, 0x1010));
+        if constexpr (Format::scaled) return combine_pairs<'*'>(pair, ratios[key.slot][column / Format::group]);
         return pair;
       });
     }
   };
 
-  /// One chunk is widened while the tensor cores take the one before.
-  TEGULA_DEVICE void add_codes(Scores& scores) {
+  /// One chunk is widened while the tensor cores take the one before. The scores are in units.
+  TEGULA_DEVICE KeyUnits start_scores(Scores& scores, bool gathered) {
     if constexpr (Loop::fp8_queries) {
-      add_fp8(scores);
+      start_fp8(scores, gathered);
+      return {};
     } else {
       Chunk stored;
-      stored.load(at_, 0);
+      const KeyUnits units = start_rope(scores, stored);
       Operand<f16, tile_keys, chunk_columns, warpgroup_warps> widened[2];
       TEGULA_UNROLL
       for (int chunk = 0; chunk < Loop::chunks; ++chunk) {
-        if (chunk >= 2) wait_products<1>();
+        if (chunk > 0) wait_products<1>();
         stored.widen(widened[chunk % 2]);
-        if (chunk + 1 < Loop::chunks) stored.load(at_, chunk + 1);
-        start_product(scores, widened[chunk % 2], chunk_of(Loop::queries(), chunk), Format::scaled || chunk > 0);
+        if (chunk + 1 < Loop::chunks) {
+          stored.codes.load(Loop::keys(at_), (chunk + 1) * chunk_columns);
+          stored.find_ratios(units, chunk + 1);
+        }
+        start_product(scores, widened[chunk % 2], columns_of(Loop::queries(), chunk * chunk_columns),
+                      Format::scaled || chunk > 0);
         commit_products();
         if (chunk == hand_over_chunk) hand_over();
       }
+      return units;
     }
-    wait_products(scores);
   }
 
-  TEGULA_DEVICE void add_fp8(Scores& scores) {
-    ByteOperand<e4m3, tile_keys, 3 * chunk_columns, warpgroup_warps> codes[2];
-    TEGULA_UNROLL
-    for (int third = 0; third < 3; ++third) {
-      const int column = third * 3 * chunk_columns;
-      if (third == 2) wait_products<1>();
-      load(codes[third % 2], Loop::keys(at_), 0, column);
-      start_product(scores, codes[third % 2],
-                    transposed(Loop::queries().template part<Loop::rows, 3 * chunk_columns>(0, column)), third > 0);
+  /// Starts the product of a RoPE part that is not coded, and loads the first chunk.
+  TEGULA_DEVICE KeyUnits start_rope(Scores& scores, Chunk& first) const {
+    if constexpr (Format::scaled) {
+      Rope rope;
+      const Shared stored_rope = Loop::keys(at_).at(0, Format::rope_offset);
+      load(rope, PitchedTile<bf16, tile_keys, Loop::Keys::pitch>{stored_rope});
+      first.codes.load(Loop::keys(at_), 0);
+      const KeyUnits units(at_, rope);
+      first.find_ratios(units, 0);
+      const bool two_terms = Loop::rope_terms > 1 && split_.problem.q_latent.dtype == DType::f16;
+      if (two_terms) {
+        start_product(scores, rope, columns_of(Loop::rope_queries(1)), false);
+        commit_products();
+        wait_products(scores);
+      }
+      start_product(scores, rope, columns_of(Loop::rope_queries(0)), two_terms);
       commit_products();
-      if (Loop::heavy && third == 0) hand_over();
+      if constexpr (Loop::rope_in_value) {
+        ColumnCodes<typename Loop::Code, warpgroup_warps>::template store_dealt<Loop::Keys::pitch>(stored_rope, rope);
+      }
+      return units;
+    } else {
+      first.codes.load(Loop::keys(at_), 0);
+      return {};
     }
+  }
+
+  TEGULA_DEVICE void start_fp8(Scores& scores, bool gathered) {
+    if (gathered) fence_shared_for_async();
+    start_product(scores, Loop::rope_keys(at_), columns_of(Loop::queries(), value_width), false);
+    start_product(scores, Loop::keys(at_), columns_of<value_width>(Loop::queries()));
+    commit_products();
+    hand_over();
   }
 
   const Split& split_;
   float score_scale_;
   float value_scale_;
+  bool gathers_ = Loop::fp8_queries && gathers_throughout(split_.problem);
   Cursor piece_;
   Cursor at_;
   int buffer_ = 0;

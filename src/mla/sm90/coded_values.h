@@ -14,11 +14,14 @@ class Summer : Summing<Loop> {
   using Slice = Accumulator<Values::rows, Loop::rows, warpgroup_warps>;
   using Sums = Slice[Codes::targets];
   using Keys = typename Values::Columns;
-  static constexpr int pitch = Loop::Keys::pitch;
 
  public:
   TEGULA_DEVICE Summer(const Split& split, int side, bool paired)
-      : split_(split), side_(side), column_(side * (value_width / 2) + Codes::run_start()), paired_(paired) {}
+      : split_(split),
+        side_(side),
+        column_(side * (value_width / 2) + Codes::run_start()),
+        has_rope_(Loop::rope_in_value && uniform(column_) >= Loop::Staged::coded_columns),
+        paired_(paired) {}
 
   TEGULA_DEVICE void run() {
     Loop::for_each_piece(piece_, [&](int tiles) {
@@ -49,71 +52,52 @@ class Summer : Summing<Loop> {
   struct Stored {
     Codes codes;
     uint32_t ratios[Keys::slots / 2];
-    Vector<uint32_t, 4> rope[Keys::slots];  ///< In the warp that has the RoPE columns, unless the loop is heavy.
   };
 
   [[nodiscard]] TEGULA_DEVICE Stored read(int top) const {
     Stored stored;
-    stored.codes.template load<pitch>(Loop::keys(at_).at(0, column_ * Loop::Code::width / 8), top);
+    stored.codes.load(Loop::keys(at_), top, column_ * Loop::Code::width / 8);
     if constexpr (Format::scaled) {
       TEGULA_UNROLL
       for (int slot = 0; slot < Keys::slots; slot += 2)
         stored.ratios[slot / 2] =
             load_shared<uint32_t>(Loop::ratio(at_, column_ / Format::group, top + Keys::at(slot)));
     }
-    if (!Loop::heavy && has_rope()) {
-      TEGULA_UNROLL
-      for (int slot = 0; slot < Keys::slots; ++slot) stored.rope[slot] = read_rope(top + Keys::at(slot));
-    }
     return stored;
   }
 
-  [[nodiscard]] TEGULA_DEVICE bool has_rope() const {
-    return Loop::rope_in_value && column_ >= Loop::Staged::coded_columns;
-  }
-
-  [[nodiscard]] TEGULA_DEVICE Vector<uint32_t, 4> read_rope(int key) const {
-    constexpr int coded = Loop::Staged::coded_columns;
-    return load_shared<Vector<uint32_t, 4>>(Loop::keys(at_).at(key, coded + (column_ - coded) * int{sizeof(bf16)}));
-  }
-
-  /// While one group widens 16 keys, the tensor cores take the other's.
+  /// With ratios, the products drain after every 16 keys. Otherwise ptxas widens further ahead than its registers
+  /// allow, and then serializes all products.
   TEGULA_DEVICE void add_step(Sums& sums) const {
     Loop::weighed(left).wait(at_);
     Summer::begin_step(at_, sums);
+    constexpr int run = Format::scaled ? Values::columns : tile_keys;
     Stored stored = read(0);
     TEGULA_NO_UNROLL
-    for (int top = 0; top < tile_keys; top += Values::columns) {
+    for (int first = 0; first < tile_keys; first += run) {
       Values values[Codes::targets];
       TEGULA_UNROLL
-      for (int slice = 0; slice < Codes::targets; ++slice) {
-        if (Loop::heavy && slice >= 2) wait_products<1>();  // There are registers for only two.
-        if (has_rope()) {
-          convert_rope(values[slice], slice, stored, top);
-        } else {
-          stored.codes.widen(values[slice], slice, [&](Column key, uint32_t pair) {
-            return Format::scaled ? combine_pairs<'*'>(pair, stored.ratios[key.slot / 2]) : pair;
-          });
-        }
-        start_product(sums[slice], values[slice],
-                      Loop::weights(buffer_).template part<Values::columns, Loop::rows>(top, 0));
-        commit_products();
-      }
-      stored = read((top + Values::columns) % tile_keys);
+      for (int top = 0; top < run; top += Values::columns) start_keys(sums, values, stored, first + top);
       wait_products(sums[0], sums[1], sums[2], sums[3]);
     }
   }
 
-  TEGULA_DEVICE void convert_rope(Values& values, int slice, const Stored& stored, int top) const {
-    Codes::generate(values, slice, [&](Column key, int index) {
-      const auto element = [&](int next) {
-        const auto run = Loop::heavy ? read_rope(top + key + next) : stored.rope[key.slot + next];
-        const FloatPair pair = unpack<bf16>(run[index / 2]);
-        return index % 2 == 0 ? pair.first : pair.second;
-      };
-      const FloatPair inverses = unpack<bf16>(stored.ratios[key.slot / 2]);
-      return pack<f16>(element(0) * inverses.first, element(1) * inverses.second);
-    });
+  /// One slice is widened while the tensor cores take those before. Leaves the next 16 keys in `stored`.
+  TEGULA_DEVICE void start_keys(Sums& sums, Values* values, Stored& stored, int top) const {
+    TEGULA_UNROLL
+    for (int slice = 0; slice < Codes::targets; ++slice) {
+      wait_products<Loop::full ? 1 : Codes::targets - 1>();
+      if (has_rope_) {
+        Codes::load_dealt(values[slice], slice, Loop::keys(at_).at(top, 0) + rope_offset_);
+      } else {
+        stored.codes.widen(values[slice], slice, [&](Column key, uint32_t pair) {
+          return Format::scaled ? combine_pairs<'*'>(pair, stored.ratios[key.slot / 2]) : pair;
+        });
+      }
+      if (slice + 1 == Codes::targets) stored = read((top + Values::columns) % tile_keys);
+      start_product(sums[slice], values[slice], section<Values::columns, Loop::rows>(Loop::weights(buffer_), top));
+      commit_products();
+    }
   }
 
   template <class T>
@@ -132,7 +116,9 @@ class Summer : Summing<Loop> {
 
   const Split& split_;
   int side_;
-  int column_;  ///< Where this lane's run begins.
+  int column_;     ///< Where this lane's run begins.
+  bool has_rope_;  ///< Whether this warp's columns are the RoPE part, which the score group converts in its place.
+  int rope_offset_ = afresh(Loop::Staged::coded_columns + Codes::template dealt_offset<Loop::Staged::bytes | 16>());
   bool paired_;
   Cursor piece_;
   Cursor at_;

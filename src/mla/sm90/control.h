@@ -46,28 +46,22 @@ TEGULA_DEVICE int afresh(int value) { return shuffle(value, lane_index()); }
 
 TEGULA_DEVICE void sync_group(int group) { sync_threads(1 + group, warpgroup_size); }
 
+/// The ballot tells the compiler that all lanes agree.
+TEGULA_DEVICE bool any_in_group(int group, bool vote) {
+  return ballot(any_of_threads(1 + group, warpgroup_size, vote)) != 0;
+}
+
 /// The step before.
 TEGULA_DEVICE Cursor before(Cursor step, int stages) {
   return step.stage > 0 ? Cursor{step.stage - 1, step.parity} : Cursor{stages - 1, step.parity ^ 1};
 }
 
-/// A byte for each warp of a group.
-struct Votes {
-  Shared word;
-
-  TEGULA_DEVICE void cast(bool vote) const {
-    if (lane_index() == 0) store_shared(own(), static_cast<uint8_t>(vote));
-  }
-  [[nodiscard]] TEGULA_DEVICE Shared own() const { return word + group_thread() / warp_size; }
-  [[nodiscard]] TEGULA_DEVICE bool any() const { return load_shared<uint32_t>(word) != 0; }
-};
-
 /// The start of shared memory. A format with one ring of stages uses the left barriers.
 struct Control {
   static constexpr int arrays = 11;
   static constexpr int present_at = arrays * max_stages * Barrier::bytes;
-  static constexpr int votes_at = present_at + max_stages * sizeof(uint64_t);
-  static constexpr int scratch_at = round_up(votes_at + (max_stages + 1) * warpgroup_warps, 16);
+  static constexpr int moved_at = present_at + max_stages * sizeof(uint64_t);
+  static constexpr int scratch_at = round_up(moved_at + (max_stages + 1) * warpgroup_warps, 16);
   static constexpr int pieces_at = scratch_at + share_scratch_bytes<warpgroup_size>;
   static constexpr int end = pieces_at + (open_pieces + 1) * sizeof(Piece);
 
@@ -107,11 +101,13 @@ struct Control {
     return shared_memory() + present_at + step.stage * sizeof(uint64_t);
   }
 
-  /// Whether a step has moved the base of a row, so that its factors apply.
-  TEGULA_DEVICE static Votes moved(Cursor step) { return {shared_memory() + votes_at + step.stage * warpgroup_warps}; }
+  /// Whether a step has moved the base of a row, so that its factors apply: a byte from each warp of the score group.
+  TEGULA_DEVICE static Shared moved(Cursor step, int warp) {
+    return shared_memory() + moved_at + step.stage * warpgroup_warps + warp;
+  }
 
   /// The loader's own.
-  TEGULA_DEVICE static Votes votes() { return moved({max_stages}); }
+  TEGULA_DEVICE static Shared votes() { return moved({max_stages}, 0); }
   TEGULA_DEVICE static Shared scratch() { return shared_memory() + scratch_at; }
   TEGULA_DEVICE static Shared bundle() { return record({open_pieces}); }
 
@@ -136,9 +132,8 @@ struct Control {
     if (elect_lane()) landed.arrive_and_expect(bytes);
   }
 
-  /// A loader warp's part of `present`, from its first 16 lanes.
-  TEGULA_DEVICE static void mark_present(Cursor step, bool counts) {
-    const auto bits = static_cast<uint16_t>(ballot(counts));
+  /// A loader warp's part of `present`.
+  TEGULA_DEVICE static void mark_present(Cursor step, uint16_t bits) {
     if (lane_index() == 0) store_shared(present(step) + group_thread() / warp_size * int{sizeof(bits)}, bits);
   }
 

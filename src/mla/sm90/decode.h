@@ -7,7 +7,7 @@
 namespace tegula::mla::sm90 {
 
 /// `Family` names a cache format's stages, sources, roles and registers. A block holds 16 or 32 rows, or in a heavy
-/// kernel also 64.
+/// kernel up to 64.
 template <class Family>
 struct Decode {
   using Stages = typename Family::Stages;
@@ -33,17 +33,27 @@ struct Decode {
 
     const int group = uniform(thread_index() / warpgroup_size);
     if (group == loader_group) {
-      shrink_registers<budget.loader>();
+      take_registers<budget.loader>();
       Dispatcher(split).run(typename Family::Loader(split, sources));
     } else if (group == score_group) {
       wait_for_previous_grid();
       Control::inputs_ready().arrive_warp();
-      grow_registers<budget.scores>();
+      take_registers<budget.scores>();
       with_rows([&]<int Rows>(const Team&) { typename Family::template Scorer<Rows>(split).run(); });
     } else {
-      grow_registers<budget.values>();
+      take_registers<budget.values>();
+      wait_for_previous_grid();
       with_rows(
           [&]<int Rows>(const Team& team) { typename Family::template Summer<Rows>(split, group, team.paired).run(); });
+    }
+  }
+
+  template <int Count>
+  TEGULA_DEVICE static void take_registers() {
+    if constexpr (Count < register_cap) {
+      shrink_registers<Count>();
+    } else {
+      grow_registers<Count>();
     }
   }
 
@@ -58,7 +68,7 @@ struct Decode {
   template <int Rows, class Body>
   TEGULA_DEVICE static void choose_rows(const Team& team, Body body) {
     if constexpr (Rows < Stages::max_rows) {
-      if (team.block_rows > Rows) return choose_rows<2 * Rows>(team, body);
+      if (team.block_rows > Rows) return choose_rows<Family::more_rows(Rows)>(team, body);
     }
     body.template operator()<Rows>(team);
   }
@@ -74,7 +84,7 @@ void launch_decode(const Problem& problem, const Plan& plan, const typename Fami
                     .cluster = decode.clustered() ? 2 : 1,
                     .stream = resources.stream,
                     .overlap_previous = true});
-    launch_combine(decode.split, plan, resources, 512 - 4 * Decode<Family>::register_cap);
+    if (plan.whole_requests == 0) launch_combine(decode.split, plan, resources, 512 - 4 * Decode<Family>::register_cap);
   }
 }
 

@@ -10,7 +10,8 @@ class Dispatcher {
   TEGULA_DEVICE explicit Dispatcher(const Split& split) : split_(split), problem_(split.problem) {}
 
   /// The first pass is a rehearsal, made while the grid before this one may still be writing. Whatever it reads, it
-  /// stays in bounds, and all that comes of it is that L2 fetches the first queries and keys.
+  /// stays in bounds, and all that comes of it is that L2 fetches the first queries and keys. A plan that
+  /// follows from shapes alone stands, and then the loader waits only at its first read.
   template <class Loader>
   TEGULA_DEVICE void run(Loader loader) const {
     Walker walker(Share{});
@@ -31,6 +32,7 @@ class Dispatcher {
       piece = walker.next(split_);
       if (!rehearsal) break;
       if (piece.of_prefix == 0) prefetch(loader, piece);
+      if (has_fixed_counts(problem_)) break;
     }
 
     int members_done = 0;
@@ -38,21 +40,24 @@ class Dispatcher {
     for (Cursor at;; at.advance(open_pieces)) {
       if (piece.of_prefix != 0) take_members(piece, members_done);
       Control::closed().wait_previous_turn(at);
-      if (group_thread() == 0) store_record(Control::record(at), for_consumers(piece));
+      if (group_thread() == 0) store_record(Control::record(at), piece);
       Control::opened()[at].arrive_warp();
       if (piece.tiles == 0) break;
-      loader.load(piece, at);
+      loader.load(piece, at, walker.next_request());
       piece = members_done > 0 ? load_record<Piece>(Control::bundle()) : walker.next(split_);
     }
+    wait_for_previous_grid();
     allow_next_grid();
     loader.drain();
   }
 
  private:
-  TEGULA_DEVICE static bool any_in_group(bool vote) {
-    Control::votes().cast(ballot(vote) != 0);
+  /// `any_in_group` by way of shared memory. Only so does ptxas keep the walk in uniform registers, without spills.
+  TEGULA_DEVICE static bool any_loader(bool vote) {
+    const bool in_warp = ballot(vote) != 0;
+    if (lane_index() == 0) store_shared(Control::votes() + group_thread() / warp_size, static_cast<uint8_t>(in_warp));
     sync_group(loader_group);
-    const bool any = Control::votes().any();
+    const bool any = load_shared<uint32_t>(Control::votes()) != 0;
     sync_group(loader_group);
     return any;
   }
@@ -62,25 +67,22 @@ class Dispatcher {
     bool early = true;
     TEGULA_NO_UNROLL
     for (int tries = 0; tries < 6 && early; ++tries) early = !Control::inputs_ready().is_over(0);
-    return any_in_group(early);
+    return any_loader(early);
   }
 
   template <class Loader>
   TEGULA_DEVICE void prefetch(const Loader& loader, const Piece& piece) const {
     const Team& team = split_.own_team;
     const int member = team.gang.divide(block_index()).remainder;  // A gang's blocks take turns.
+    constexpr int together = Loader::prefetched_together;
+    const int tiles = smaller(piece.tiles, loader.rehearsed_tiles());
     loader.prefetch_queries(piece);
     TEGULA_NO_UNROLL
-    for (int tile = 0; tile < smaller(piece.tiles, loader.rehearsed_tiles()); ++tile) {
+    for (int tile = 0; tile < tiles; tile += together) {
       if (ballot(Control::inputs_ready().is_over(0)) != 0) break;  // Loading is quicker now.
-      if (team.gang.divide(tile).remainder == member) loader.prefetch_keys(piece, piece.first_tile + tile);
+      if (team.gang.divide(tile / together).remainder == member)
+        loader.prefetch_keys(piece, piece.first_tile + tile, smaller(tiles - tile, together));
     }
-  }
-
-  /// A broken request gets keys without end, so that no mask hides its NaN.
-  TEGULA_DEVICE static Piece for_consumers(Piece piece) {
-    if (piece.request.broken) piece.request.length = INT32_MAX;
-    return piece;
   }
 
   /// Matches a bundle's piece, and cuts it down to the next member's rows where the schedule was wrong. `done` counts
@@ -123,7 +125,7 @@ class Dispatcher {
                 pages.page(leader.index, leader.first_entry + entry);
       }
     }
-    return {first, end, !any_in_group(!same)};
+    return {first, end, !any_loader(!same)};
   }
 
   /// A bundle's piece with its leader's pages; or, where the schedule was wrong, one member's rows of it.

@@ -6,7 +6,7 @@
 namespace tegula::mla::sm90::plain {
 
 /// Keys pass through two rings of stages. The left one holds the first half of the latent part, then the RoPE part.
-/// The right one holds the second half. The left barrier also covers the queries, and all gathered rows.
+/// The right one holds the second half. The left barrier also covers the queries.
 constexpr int right_stages = 2;
 constexpr int left_buffers = 3;
 

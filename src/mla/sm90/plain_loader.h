@@ -9,11 +9,14 @@ namespace tegula::mla::sm90::plain {
 template <class Stages>
 class Loader {
   using T = typename Stages::T;
+  using Rows = KeyRows<cache::Uniform<T>>;
   static constexpr int half = Stages::half;
   static constexpr int right_bytes = warp_keys * half * sizeof(T);
   static constexpr int left_bytes = right_bytes + warp_keys * rope_columns * sizeof(T);
 
  public:
+  static constexpr int prefetched_together = 1;
+
   TEGULA_DEVICE Loader(const Split& split, const Sources<T>& sources)
       : split_(split),
         problem_(split.problem),
@@ -25,33 +28,25 @@ class Loader {
     if (top_ < piece.rows) prefetch<2 * half>(queries_, query_corner(split_, piece, top_), Reuse::normal);
   }
 
-  TEGULA_DEVICE void prefetch_keys(const Piece& piece, int tile) const {
+  TEGULA_DEVICE void prefetch_keys(const Piece& piece, int tile, int /*tiles*/) const {
     if (!problem_.sparse) prefetch<2 * half>(cache_, key_corner(problem_, piece, tile * tile_keys + top_), Reuse::none);
   }
 
   /// What L2 holds without loss. All light blocks start early, but only some of the others.
   [[nodiscard]] TEGULA_DEVICE int rehearsed_tiles() const { return split_.own_team.block_rows == wide_rows ? 4 : 2; }
 
-  TEGULA_DEVICE void load(const Piece& piece, Cursor record) {
+  TEGULA_DEVICE void load(const Piece& piece, Cursor record, int /*next_request*/) {
     const Team& team = split_.team(piece.of_prefix != 0);
     const bool paired = team.paired;
     wide_ = team.block_rows == wide_rows;
-    int key = piece.first_tile * tile_keys + top_;
-    Corner corner = key_corner(problem_, piece, key);
-    if (top_ < team.block_rows) load_queries(piece, record);
-    TEGULA_NO_UNROLL
-    for (int tiles = piece.tiles;;) {
-      if (corner.whole) {
-        fetch_keys(corner, paired);
-      } else {
-        gather_keys(piece, key);
-      }
-      at_.next_left(wide());
-      at_.next_right();
-      if (--tiles == 0) break;
-      key += tile_keys;
-      corner = key_corner(problem_, piece, key);
-    }
+    walk_keys<cache::Uniform<T>>(
+        problem_, piece, top_, may_lie_in_boxes(problem_),
+        [&] {
+          wait_for_previous_grid();
+          if (top_ < team.block_rows) load_queries(piece, record);
+        },
+        [&](const Corner& corner) { fetch_keys(corner, paired); }, [&](const Rows& rows) { gather_keys(rows); }, 0,
+        [] {});
   }
 
   /// Waits for the last step's release, which is the last that the other block of a pair does to this one.
@@ -63,25 +58,31 @@ class Loader {
  private:
   [[nodiscard]] TEGULA_DEVICE bool wide() const { return Stages::max_rows == wide_rows && wide_; }
 
+  TEGULA_DEVICE void next_step() {
+    at_.next_left(wide());
+    at_.next_right();
+  }
+
   TEGULA_DEVICE void load_queries(const Piece& piece, Cursor record) {
     const Corner at = query_corner(split_, piece, top_);
     const int top = Stages::first_query_row(record, wide()) + top_;
     const auto left_rows = rows_from(Stages::left_queries(at_, wide()), top);
     const auto right_rows = rows_from(Stages::right_queries(), top);
     const int row = top_ + lane_index() % warp_keys;
-    const auto source = [&](const View<4>& view, int column = 0) -> const T* {
+    const auto source = [&](const View<4>& view) -> const T* {
       if (row >= piece.rows) return nullptr;
       const auto [request, query, head] = split_.place(piece, row);
-      return view.at<T>(request, query, head) + column;
+      return view.at<T>(request, query, head);
     };
 
     Control::released(left).wait_previous_turn(at_.left);
     Barrier barrier = Control::landed(left)[at_.left];
     if (!at.whole) {
-      gather(Stages::latent(left_rows), source(problem_.q_latent), half);
-      gather(Stages::rope(left_rows), source(problem_.q_rope), problem_.rope_width);
+      Gather<T>(source(problem_.q_latent)).copy(Stages::latent(left_rows));
+      Gather<T>(source(problem_.q_rope)).copy(Stages::rope(left_rows), 0, problem_.rope_width);
       barrier.include_copies();
-    } else if (elect_lane()) {
+    }
+    if (elect_lane() && at.whole) {
       barrier.expect(left_bytes);
       fetch_left(left_rows, queries_, at, barrier, false, Reuse::normal);
     }
@@ -94,9 +95,10 @@ class Loader {
       barrier = Control::landed(left)[at_.left];
     }
     if (!at.whole) {
-      gather(right_rows, source(problem_.q_latent, half), half);
+      Gather<T>(source(problem_.q_latent)).copy(right_rows, half);
       barrier.include_copies();
-    } else if (elect_lane()) {
+    }
+    if (elect_lane() && at.whole) {
       barrier.expect(right_bytes);
       fetch_right(right_rows, queries_, at, barrier, false, Reuse::normal);
     }
@@ -115,72 +117,49 @@ class Loader {
     fetch_box(rows, source.latent, at, half, landed, paired, reuse);
   }
 
-  /// In a pair, the blocks' warps take turns to fetch for both.
-  [[nodiscard]] TEGULA_DEVICE bool fetches(bool paired) const {
-    return !paired || (top_ / warp_keys & 1) == cluster_rank();
-  }
-
-  TEGULA_DEVICE void fetch_keys(const Corner& at, bool paired) const {
+  TEGULA_DEVICE void fetch_keys(const Corner& at, bool paired) {
     const auto left_rows = rows_from(Stages::left_stage(at_.left), top_);
     const Barrier left_landed = Control::landed(left)[at_.left];
     Control::released(left).wait_previous_turn(at_.left);
-    if (fetches(paired) && elect_lane()) fetch_left(left_rows, cache_, at, left_landed, paired, Reuse::none);
+    if (fetches_boxes(paired, top_) && elect_lane())
+      fetch_left(left_rows, cache_, at, left_landed, paired, Reuse::none);
     Control::hand_over(left_landed, left_bytes);
 
     const Barrier right_landed = Control::landed(right)[at_.right];
     Control::released(right).wait_previous_turn(at_.right);
-    if (fetches(paired) && elect_lane())
+    if (fetches_boxes(paired, top_) && elect_lane())
       fetch_right(rows_from(Stages::right_stage(at_.right), top_), cache_, at, right_landed, paired, Reuse::none);
     Control::hand_over(right_landed, right_bytes);
+    next_step();
   }
 
-  /// In a dense call, keys of a broken request or in no page read as NaN.
-  TEGULA_DEVICE void gather_keys(const Piece& piece, int first_key) const {
-    const int key = first_key + lane_index() % warp_keys;
-    const bool inside = key < piece.request.length;
-    cache::Row row;
-    if (inside) row = problem_.row_of<cache::Uniform<T>>(piece.request, key, piece.kv_head);
-    const auto* latent = reinterpret_cast<const T*>(row.codes);
+  TEGULA_DEVICE void gather_keys(const Rows& rows) {
+    const Gather<T> latent(rows.row().codes, rows.first_lane());
+    const Gather<T, 2> rope(rows.row().rope, rows.first_lane());
     const auto left_rows = rows_from(Stages::left_stage(at_.left), top_);
-    const auto right_rows = rows_from(Stages::right_stage(at_.right), top_);
-    prefetch_entry(problem_, piece.request, key + 2 * tile_keys);
+    const Barrier left_landed = Control::landed(left)[at_.left];
     Control::released(left).wait_previous_turn(at_.left);
-    if (problem_.sparse) Control::mark_present(at_.left, latent != nullptr);
-    if (!problem_.sparse && ballot((inside && !row) || piece.request.broken) != 0) {
-      Control::released(right).wait_previous_turn(at_.right);
+    if (problem_.sparse) Control::mark_present(at_.left, rows.found());
+    if (rows.lost()) {
       fill_with_nan(left_rows);
-      fill_with_nan(right_rows);
-      fence_shared_for_async();
     } else {
-      gather(Stages::latent(left_rows), latent, half);
-      gather(Stages::rope(left_rows), reinterpret_cast<const T*>(row.rope), problem_.rope_width);
-      Control::released(right).wait_previous_turn(at_.right);
-      gather(right_rows, row ? latent + half : nullptr, half);
-      Control::landed(left)[at_.left].include_copies();
+      latent.copy(Stages::latent(left_rows));
+      rope.copy(Stages::rope(left_rows), 0, problem_.rope_width);
+      left_landed.include_copies();
     }
-    Control::hand_over(Control::landed(left)[at_.left], 0);
-    Control::hand_over(Control::landed(right)[at_.right], 0);
-  }
+    Control::hand_over(left_landed, 0);
 
-  /// Starts copying a warp's rows, of which lane l gives row l. Null rows, and columns from `width` on, get zeros.
-  /// Eight lanes take a row, 128 bytes at a time.
-  template <class Tile>
-  TEGULA_DEVICE void gather(Tile target, const T* own_row, int width) const {
-    constexpr int row_lanes = Tile::swizzle_bytes / 16;
-    const unsigned lane = afresh(lane_index());
-    const int column = lane % row_lanes * (Tile::panel_columns / row_lanes);
-    TEGULA_UNROLL
-    for (int first = 0; first < warp_keys; first += warp_size / row_lanes) {
-      const int row = first + lane / row_lanes;
-      const T* start = shuffle_pointer(own_row, row);
-      const bool inside = start != nullptr && column < width;
-      const T* source = inside ? start + column : problem_.q_latent.at<T>();
-      TEGULA_UNROLL
-      for (int panel = 0; panel < Tile::columns / Tile::panel_columns; ++panel) {
-        copy_async<16>(target.at(row, column) + panel * Tile::panel_stride, source + panel * Tile::panel_columns,
-                       inside ? 16 : 0);
-      }
+    const auto right_rows = rows_from(Stages::right_stage(at_.right), top_);
+    const Barrier right_landed = Control::landed(right)[at_.right];
+    Control::released(right).wait_previous_turn(at_.right);
+    if (rows.lost()) {
+      fill_with_nan(right_rows);
+    } else {
+      latent.copy(right_rows, half);
+      right_landed.include_copies();
     }
+    Control::hand_over(right_landed, 0);
+    next_step();
   }
 
   const Split& split_;

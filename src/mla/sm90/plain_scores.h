@@ -1,6 +1,7 @@
 // The score group for a 16-bit cache: products of queries and keys.
 #pragma once
 
+#include "mla/sm90/key_rows.h"
 #include "mla/sm90/plain_layout.h"
 #include "mla/sm90/weigher.h"
 
@@ -12,10 +13,7 @@ class Scorer {
   using Scores = typename Loop::Scores;
 
  public:
-  TEGULA_DEVICE explicit Scorer(const Split& split) : split_(split), problem_(split.problem) {
-    const bool odd_pages = problem_.pages.entries > 1 && problem_.pages.size % warp_keys != 0;
-    gathers_ = uniform(odd_pages || problem_.sparse ? 1 : 0) != 0;
-  }
+  TEGULA_DEVICE explicit Scorer(const Split& split) : split_(split), problem_(split.problem) {}
 
   TEGULA_DEVICE void run() {
     Loop::for_each_piece(piece_, [&](int tiles) { run_piece(tiles); });
@@ -37,12 +35,14 @@ class Scorer {
     for (int tile = 0; tile < tiles; ++tile) {
       weigher.write_masks(tile);
       if (!left_landed) Loop::landed(left).wait(at_.left);
-      if (tile == 0 || weigher.is_masked(tile) || gathers_) fence_shared_for_async();  // Rows may not be from TMA.
+      const bool gathered = tile == 0 || weigher.is_masked(tile) || gathers_;  // Rows may not be from TMA.
+      if (gathered) fence_shared_for_async();
       Scores scores;
-      start_scores(scores, latent_queries, rope_queries);
+      start_scores(scores, latent_queries, rope_queries, gathered);
 
       // A wide loop gives the left value group the step before only now, so that its product runs during the softmax.
       if (Loop::wide && tile > 0) Loop::weighed(left)[before(at_.left, left_stages(Loop::wide))].arrive_warp();
+      const bool sees_all = weigher.sees_all(tile, at_.left);
       const auto step = at_;
       at_.next_left(Loop::wide);
       at_.next_right();
@@ -53,9 +53,7 @@ class Scorer {
       }
 
       for_each(scores, [&](Row, Column, float& score) { score *= problem_.log2_scale; });
-      Operand<T, Scores::rows, Scores::columns, warpgroup_warps> weights;
-      weigher.weigh(weights, scores, tile, step.left);
-      store(Loop::weights(step.left), weights);
+      weigher.weigh(Loop::weights(step.left), scores, tile, step.left, sees_all);
       Loop::weighed(right)[step.right].arrive_warp();
       if (!Loop::wide || tile + 1 == tiles) Loop::weighed(left)[step.left].arrive_warp();
     }
@@ -63,11 +61,12 @@ class Scorer {
   }
 
   template <class Latent, class Rope>
-  TEGULA_DEVICE void start_scores(Scores& scores, Latent& latent_queries, Rope& rope_queries) const {
+  TEGULA_DEVICE void start_scores(Scores& scores, Latent& latent_queries, Rope& rope_queries, bool gathered) const {
     multiply(scores, latent_queries, Loop::latent(Loop::left_stage(at_.left)), false);
     const bool right_landed = Loop::landed(right).is_over(at_.right);
     multiply(scores, rope_queries, Loop::rope(Loop::left_stage(at_.left)), true);
     if (!right_landed) Loop::landed(right).wait(at_.right);
+    if (gathered) fence_shared_for_async();
     multiply(scores, own_rows(Loop::right_queries()), Loop::right_stage(at_.right), true);
     commit_products();
   }
@@ -100,7 +99,7 @@ class Scorer {
 
   const Split& split_;
   const Problem& problem_;
-  bool gathers_;
+  bool gathers_ = gathers_throughout(problem_);
   Cursor piece_;
   typename Loop::Position at_;
 };

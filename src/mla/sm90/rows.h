@@ -1,6 +1,8 @@
 // What a block keeps for each of its query rows, and which threads hold a row.
 #pragma once
 
+#include "tegula/tile/scatter.h"
+
 #include "mla/sm90/control.h"
 
 namespace tegula::mla::sm90 {
@@ -11,7 +13,7 @@ struct alignas(16) Ending {
   float* lse;  ///< Null if none is to be written.
   int slot;    ///< -1 for a row that the piece finishes.
   float sink;
-  Softmax softmax;  ///< The score group's to use. It leaves a finished row's normalizer in `base`.
+  float normalizer;  ///< From the score group.
 };
 
 /// The shared memory behind `Control`, in a kernel whose blocks hold up to `MaxRows` rows.
@@ -38,11 +40,11 @@ struct RowMemory : Control {
     return {shared_memory() + factors_at + step.stage * MaxRows * sizeof(float)};
   }
 
-  /// The score group's own.
-  TEGULA_DEVICE static SharedArray<float> query_scales() { return factors({max_stages}); }
+  /// The score group's own: the base of each row's softmax.
+  TEGULA_DEVICE static SharedArray<float> bases() { return factors({max_stages}); }
 
-  /// A value group's own: the largest magnitude in each row of a part.
-  TEGULA_DEVICE static SharedArray<float> peaks(int side) { return factors({max_stages + 1 + side}); }
+  /// A value group's own: what each row of a part is multiplied by.
+  TEGULA_DEVICE static SharedArray<float> part_factors(int side) { return factors({max_stages + 1 + side}); }
 };
 
 /// The rows of one main loop.
@@ -79,31 +81,55 @@ struct RowShape : Memory {
     });
   }
 
-  /// Combines what all threads of a warpgroup hold for each row. Unless the loop is wide, this is a barrier of the
-  /// group and takes an exchange, which another barrier must precede. Each group has one, and the score group the
-  /// loader's too.
+  /// Leaves what the threads of a warpgroup hold for each row in an exchange, for `collect` after a barrier of the
+  /// group. Another barrier must precede it. Each group has an exchange, and the score group the loader's too.
   template <class Combine>
-  TEGULA_DEVICE static void reduce(PerQuery& values, Combine combine, int group, int exchange) {
-    reduce_copies(values, combine);
-    if constexpr (!wide) {
-      const SharedArray<float> found{shared_memory() + Memory::exchanges_at + exchange * Memory::exchange_bytes};
-      if (holds_first_copy(values)) {
-        for_each(values, [&](Column row, float value) { found.store(group_thread() / warp_size * Rows + row, value); });
-      }
-      sync_group(group);
-      load(values, found);
+  TEGULA_DEVICE static void publish(PerQuery values, Combine combine, int exchange) {
+    if constexpr (wide) {
+      reduce_copies(values, combine);
+      if (holds_first_copy(values))
+        for_each(values, [&](Row row, float value) { store_shared(shares(exchange, row), value); });
+    } else {
       TEGULA_UNROLL
-      for (int warp = 1; warp < warpgroup_warps; ++warp) {
-        PerQuery other;
-        load(other, found.from(warp * Rows));
-        for_each(values, [&](Column row, float& value) { value = combine(value, other[row]); });
+      for (int first = 0; first < Rows; first += 16) {
+        PerColumn<16> part;
+        for_each(part, [&](Column row, float& value) { value = values.values[first * query_slots / Rows + row.slot]; });
+        const Scattered total = scatter(part, combine);
+        if (total.is_first_copy)
+          SharedArray<float>{shares(exchange, first + total.index)}.store(group_thread() / warp_size, total.value);
       }
     }
   }
 
-  /// True in one thread of a warpgroup for each row.
-  TEGULA_DEVICE static bool speaks_for_rows() {
-    return holds_first_copy(PerQuery{}) && (wide || group_thread() < warp_size);
+  template <class Combine>
+  TEGULA_DEVICE static float collect(int row, Combine combine, int exchange) {
+    if constexpr (wide) return load_shared<float>(shares(exchange, row));
+    const auto found = load_shared<Vector<float, warpgroup_warps>>(shares(exchange, row));
+    return combine(combine(found[0], found[1]), combine(found[2], found[3]));
+  }
+
+  /// One thread for each row calls `finish(row, largest)`, with the largest value that any thread of a warpgroup holds
+  /// for it. Afterwards, those threads see what it wrote. Unless the loop is wide, this takes the group's exchange.
+  template <class Finish>
+  TEGULA_DEVICE static void find_largest(PerQuery values, int group, Finish finish) {
+    if constexpr (wide) {
+      reduce_copies(values, Max{});
+      sync_warp();
+      if (holds_first_copy(values)) for_each(values, finish);
+      sync_warp();
+    } else {
+      publish(values, Max{}, group);
+      sync_group(group);
+      if (group_thread() < Rows) finish(group_thread(), collect(group_thread(), Max{}, group));
+      sync_group(group);
+    }
+  }
+
+ private:
+  /// A row's place in an exchange: a float for each warp.
+  TEGULA_DEVICE static Shared shares(int exchange, int row) {
+    return shared_memory() + Memory::exchanges_at + exchange * Memory::exchange_bytes +
+           row * warpgroup_warps * int{sizeof(float)};
   }
 };
 

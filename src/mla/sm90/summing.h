@@ -31,7 +31,7 @@ struct Summing {
       const Place place = split.place(piece, row);
       const auto [request, query, head] = place;
       const int slot = split.link_row(piece, row, place);
-      Ending ending{problem.out.at<uint16_t>(request, query, head), nullptr, slot, problem.sink(head), {}};
+      Ending ending{problem.out.at<uint16_t>(request, query, head), nullptr, slot, problem.sink(head), 0};
       if (slot < 0 && problem.lse) ending.lse = problem.lse.at<float>(request, query, head);
       if (slot >= split.partials.rows) ending.target = split.partials.values(slot);
       store_record(Loop::ending(at, row), ending);
@@ -43,8 +43,7 @@ struct Summing {
   /// rescales the sums. In a wide loop, a warp has the same rows as its twin in the score group.
   template <class Sums>
   TEGULA_DEVICE static void begin_step(Cursor step, Sums& sums) {
-    const Votes votes = Loop::moved(step);
-    const bool moved = Loop::wide ? load_shared<uint8_t>(votes.own()) != 0 : votes.any();
+    const bool moved = load_shared<uint8_t>(Loop::moved(step, Loop::wide ? group_thread() / warp_size : 0)) != 0;
     fence_shared_for_async();
     if (!moved) return;
     const SharedArray<float> factors = Loop::factors(step);
@@ -60,14 +59,15 @@ struct Summing {
     if (whole) {
       Loop::ended().wait(at);
       for_each(factors, [&](auto row, float& factor) {
-        factor = load_shared<float>(Loop::ending(at, row, offsetof(Ending, softmax)));
+        factor = load_shared<float>(Loop::ending(at, row, offsetof(Ending, normalizer)));
       });
     } else {
       fill(factors, 1e-30F);
       for_each_sum(sums, [&](auto row, float sum) { factors[row] = fmaxf(factors[row], fabsf(sum)); });
-      Loop::reduce(factors, Max{}, side, side);
-      if (Loop::speaks_for_rows()) for_each(factors, [&](int row, float peak) { Loop::peaks(side).store(row, peak); });
-      for_each(factors, [&](auto, float& peak) { peak = quick_divide(Partials::peak, peak); });
+      const SharedArray<float> chosen = Loop::part_factors(side);
+      Loop::find_largest(factors, side,
+                         [&](int row, float peak) { chosen.store(row, quick_divide(Partials::peak, peak)); });
+      load(factors, chosen);
       Loop::placed().wait(at);
     }
     for_each_sum(sums, [&](auto row, float& sum) { sum *= factors[row]; });
@@ -79,7 +79,7 @@ struct Summing {
     const int row = group_thread() / warp_size * Lanes::strip_rows + lane_index();
     if (lane_index() >= Lanes::strip_rows || row >= Loop::piece(at).rows) return;
     const int slot = load_shared<int>(Loop::ending(at, row, offsetof(Ending, slot)));
-    split.partials.headers[slot].scales[side] = Loop::peaks(side).load(row) / Partials::peak;
+    split.partials.headers[slot].scales[side] = quick_divide(1, Loop::part_factors(side).load(row));
   }
 
   /// Stores eight columns of a row.

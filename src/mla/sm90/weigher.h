@@ -16,6 +16,12 @@ TEGULA_DEVICE uint64_t visible_keys(const Problem& problem, const Request& reque
   return bits;
 }
 
+/// A broken request gets keys without end, so that no mask hides its NaN.
+TEGULA_DEVICE Request for_masks(Request request) {
+  if (request.broken) request.length = INT32_MAX;
+  return request;
+}
+
 /// The values of each key are divided by a power of two, its unit, and its weight is multiplied by it.
 struct NoUnits {
   TEGULA_DEVICE static float log2(Row /*key*/) { return 0; }
@@ -34,7 +40,9 @@ class Weigher {
   TEGULA_DEVICE Weigher(const Split& split, Cursor piece) : split_(split), problem_(split.problem), piece_(piece) {
     const Piece record = Loop::piece(piece);
     first_masked_ =
-        uniform(problem_.sparse ? INT32_MAX : problem_.unmasked_keys(record.request) / tile_keys - record.first_tile);
+        uniform(problem_.sparse ? INT32_MAX
+                                : problem_.unmasked_keys(for_masks(record.request)) / tile_keys - record.first_tile);
+    fill(sums_, 0);
     fill(tops_, -infinity);
   }
 
@@ -50,111 +58,145 @@ class Weigher {
     const int query = problem_.by_group.quotient(piece.first_row + row);
     const int first_key = (piece.first_tile + tile) * tile_keys;
     if (row < Loop::rows)
-      Loop::masks().store(row, row < piece.rows ? visible_keys(problem_, piece.request, query, first_key) : 0);
+      Loop::masks().store(row,
+                          row < piece.rows ? visible_keys(problem_, for_masks(piece.request), query, first_key) : 0);
     sync_group(score_group);
   }
 
-  /// Turns base-2 scores, which include the logarithms of the units, into weights, and leaves the step's factors in
-  /// shared memory. Unless the loop is wide, this is a barrier of the group.
-  template <class Weights, class Units = NoUnits>
-  TEGULA_DEVICE void weigh(Weights& weights, Scores& scores, int tile, Cursor step, const Units& units = {}) {
-    mask(scores, tile, step);
+  /// Whether every row sees every key of a step that has landed.
+  [[nodiscard]] TEGULA_DEVICE bool sees_all(int tile, Cursor step) const {
+    return problem_.sparse ? load_shared<uint64_t>(Loop::present(step)) == ~uint64_t{0} : !is_masked(tile);
+  }
+
+  /// Turns base-2 scores, which include the logarithms of the units, into weights in `target`, and leaves the step's
+  /// factors in shared memory. Unless the loop is wide, a barrier of the group comes before it writes.
+  template <class Target, class Units = NoUnits>
+  TEGULA_DEVICE void weigh(Target target, Scores& scores, int tile, Cursor step, bool sees_all,
+                           const Units& units = {}) {
+    if (!Loop::wide) bases_ = row_values(Loop::bases());
+    if (!sees_all) mask(scores, step);
+    const PerQuery tops = largest([&](Row row, Column column) { return scores(row, column); });
     if (tracks_tops()) {
-      scores.for_each([&](Row row, Column column) {
-        float& top = tops_[Loop::query_of(row, column)];
-        top = fmaxf(top, scores(row, column) - units.log2(row));
-      });
+      const PerQuery own = std::same_as<Units, NoUnits>
+                               ? tops
+                               : largest([&](Row row, Column column) { return scores(row, column) - units.log2(row); });
+      for_each(tops_, [&](auto row, float& top) { top = fmaxf(top, own[row]); });
     }
-    if (must_raise(scores, tile == 0, step)) raise(scores, step);
+    const bool raises = tile == 0 || must_raise(tops, bases_);
+    tell_moved(step, raises && tile > 0);
+    if (raises) {
+      raise(tops, tile == 0, step);
+      bases_ = row_values(Loop::bases());
+    }
+    Operand<typename Target::Element, Scores::rows, Scores::columns, warpgroup_warps> weights;
     generate(weights, [&](Row row, Column column) {
-      Softmax& softmax = rows_[Loop::query_of(row, column).slot];
-      const float weight = power_of_two(scores(row, column) - softmax.base);
-      softmax.sum += weight * units.inverse(row);
+      const auto query = Loop::query_of(row, column);
+      const float weight = power_of_two(scores(row, column) - bases_[query]);
+      sums_[query] += weight * units.inverse(row);
       return weight;
     });
+    store(target, weights);
+  }
+
+  /// This lane's part of an array with a value for each row.
+  [[nodiscard]] TEGULA_DEVICE PerQuery row_values(SharedArray<float> array) const {
+    PerQuery values;
+    load(values, Loop::wide ? array : array.from(first_row_ - first_row()));
+    return values;
   }
 
   /// Writes each row's statistics and normalizer, or its header.
   TEGULA_DEVICE void end(float value_scale) {
-    const auto field = [&](int row) { return Loop::ending(piece_, row, offsetof(Ending, softmax)); };
-    PerQuery sums;
-    for_each(sums, [&](auto row, float& sum) { sum = rows_[row.slot].sum; });
-    Loop::reduce(sums, Sum{}, score_group, loader_group);
-    if (tracks_tops()) Loop::reduce(tops_, Max{}, score_group, score_group);
-    Loop::placed().wait(piece_);
-    if (Loop::speaks_for_rows()) {
-      for_each(sums, [&](auto row, float sum) {
-        store_shared(field(row), Softmax{rows_[row.slot].base, sum});
-        if (tracks_tops()) store_shared(Loop::masks().at(row), tops_[row]);
-      });
+    Loop::publish(sums_, Sum{}, loader_group);
+    if (tracks_tops()) {
+      Loop::find_largest(tops_, score_group, [&](int row, float top) { store_shared(Loop::masks().at(row), top); });
     }
+    Loop::placed().wait(piece_);
     sync_group(score_group);
 
     const int row = afresh(group_thread());
     const bool exists = row < Loop::piece(piece_).rows;
-    const Ending ending = exists ? load_record<Ending>(Loop::ending(piece_, row)) : Ending{};
-    if (exists) store_shared(field(row), ending.softmax.normalizer(ending.sink) * value_scale);
-    if (exists && tracks_tops()) write_top(ending, row);
+    Ending ending = {};
+    Softmax softmax;
+    if (exists) {
+      ending = load_record<Ending>(Loop::ending(piece_, row));
+      softmax = {Loop::bases().load(row), Loop::collect(row, Sum{}, loader_group)};
+      store_shared(Loop::ending(piece_, row, offsetof(Ending, normalizer)),
+                   softmax.normalizer(ending.sink) * value_scale);
+      if (tracks_tops()) write_top(ending.slot, softmax, row);
+    }
     Loop::ended()[piece_].arrive_warp();
-    if (exists && ending.slot >= 0) split_.partials.headers[ending.slot].softmax = ending.softmax;
-    if (ending.lse != nullptr) *ending.lse = ending.softmax.log_sum(problem_.empty_lse);
+    if (exists && ending.slot >= 0) split_.partials.headers[ending.slot].softmax = softmax;
+    if (ending.lse != nullptr) *ending.lse = softmax.log_sum(problem_.empty_lse);
+    sync_warp();  // Otherwise the compiler doubts that the lanes meet again, and gives up its uniform registers.
   }
 
  private:
   [[nodiscard]] TEGULA_DEVICE bool tracks_tops() const { return Loop::can_track_tops && problem_.max_scores; }
 
-  TEGULA_DEVICE void mask(Scores& scores, int tile, Cursor step) const {
-    const uint64_t present = problem_.sparse ? load_shared<uint64_t>(Loop::present(step)) : ~uint64_t{0};
-    if (!is_masked(tile) && present == ~uint64_t{0}) return;
+  TEGULA_DEVICE void mask(Scores& scores, Cursor step) const {
+    const uint64_t present = problem_.sparse ? load_shared<uint64_t>(Loop::present(step)) : 0;
     Loop::for_each_element(scores, [&](int row, int key, float& score) {
       if (((problem_.sparse ? present : Loop::masks().load(row)) >> key & 1) == 0) score = -infinity;
     });
   }
 
+  TEGULA_DEVICE static int first_row() { return Loop::query_of(Scores::Rows::at(0), Scores::Columns::at(0)); }
+
+  /// Of this lane's scores in each row.
+  template <class Score>
+  TEGULA_DEVICE static PerQuery largest(Score score) {
+    PerQuery tops;
+    Scores::for_each([&](Row row, Column column) {
+      float& top = tops[Loop::query_of(row, column)];
+      top = (Loop::wide ? column.slot : row.slot) == 0 ? score(row, column) : fmaxf(top, score(row, column));
+    });
+    return tops;
+  }
+
   /// Spares most steps the search for each row's maximum. Where it says no, the search would not have moved a base, so
-  /// a row's bits do not depend on its neighbours. The first step has no sums to rescale.
-  [[nodiscard]] TEGULA_DEVICE bool must_raise(const Scores& scores, bool first, Cursor step) const {
-    bool over = false;
-    scores.for_each([&](Row row, Column column) {
-      over |= scores(row, column) > rows_[Loop::query_of(row, column).slot].base + slack;
-    });
-    const bool in_warp = ballot(over) != 0;
-    Loop::moved(step).cast(in_warp && !first);
-    if (Loop::wide || first) return in_warp || first;
-    sync_group(score_group);
-    return Loop::moved(step).any();
+  /// a row's bits do not depend on its neighbours.
+  [[nodiscard]] TEGULA_DEVICE static bool must_raise(PerQuery tops, const PerQuery& bases) {
+    int excess = 0;  // As integers, three floats can be compared at once.
+    for_each(tops, [&](auto row, float top) { excess = larger(excess, std::bit_cast<int>(top - bases[row])); });
+    const bool over = excess >= std::bit_cast<int>(float{slack});
+    return Loop::wide ? ballot(over) != 0 : any_in_group(score_group, over);
   }
 
-  TEGULA_DEVICE void raise(const Scores& scores, Cursor step) {
-    PerQuery top;
-    fill(top, -infinity);
-    scores.for_each([&](Row row, Column column) {
-      float& own = top[Loop::query_of(row, column)];
-      own = fmaxf(own, scores(row, column));
-    });
-    Loop::reduce(top, Max{}, score_group, score_group);
-    for_each(top, [&](auto row, float value) {
-      const float factor = rows_[row.slot].raise(value, slack);
-      if (Loop::speaks_for_rows()) Loop::factors(step).store(row, factor);
-    });
+  TEGULA_DEVICE void tell_moved(Cursor step, bool moved) const {
+    if (elect_lane()) store_shared(Loop::moved(step, warp_), static_cast<uint8_t>(moved));
   }
 
-  TEGULA_DEVICE void write_top(const Ending& ending, int row) const {
+  /// The first step has no sums to rescale.
+  TEGULA_DEVICE void raise(const PerQuery& tops, bool first, Cursor step) {
+    Loop::find_largest(tops, score_group, [&](int row, float top) {
+      Softmax softmax;
+      if (!first) softmax.base = Loop::bases().load(row);
+      Loop::factors(step).store(row, softmax.raise(top, slack));
+      Loop::bases().store(row, softmax.base);
+    });
+    if (!first) for_each(sums_, [&](int row, float& sum) { sum *= Loop::factors(step).load(row); });
+  }
+
+  TEGULA_DEVICE void write_top(int slot, const Softmax& softmax, int row) const {
     const auto top = load_shared<float>(Loop::masks().at(row));
-    if (ending.slot >= 0) {
-      split_.partials.tops[ending.slot] = top;
+    if (slot >= 0) {
+      split_.partials.tops[slot] = top;
     } else {
       const auto [request, query, head] = split_.place(Loop::piece(piece_), row);
-      problem_.write_max_score(ending.softmax.rebased(top), request, query, head);
+      problem_.write_max_score(softmax.rebased(top), request, query, head);
     }
   }
 
   const Split& split_;
   const Problem& problem_;
   Cursor piece_;
+  int warp_ = uniform(group_thread() / warp_size);
+  int first_row_ = afresh(first_row());  ///< Held, as reading the thread's index again can take 100 clocks.
   int first_masked_;
-  Softmax rows_[Loop::query_slots];
-  PerQuery tops_;  ///< Each lane's largest scores, for `max_scores`.
+  PerQuery bases_ = {};  ///< Only a wide loop holds them from step to step.
+  PerQuery sums_;        ///< Each lane's part.
+  PerQuery tops_;        ///< Each lane's largest scores, for `max_scores`.
 };
 
 }  // namespace tegula::mla::sm90

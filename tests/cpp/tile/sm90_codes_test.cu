@@ -21,7 +21,7 @@ struct CodedProducts {
   using Square = SharedTile<f16, 16, 16>;
   using Bytes = SharedTile<e4m3, 16, columns>;
   using Sums = Accumulator<64, 16, warpgroup_warps>;
-  static constexpr int shared_bytes = 2 * Weights::bytes + Bytes::bytes + Rows::bytes + Barrier::bytes;
+  static constexpr int shared_bytes = 2 * Weights::bytes + Bytes::bytes + 64 * columns + Rows::bytes + Barrier::bytes;
 
   const std::byte* codes;
   const f16* weights;
@@ -32,18 +32,20 @@ struct CodedProducts {
     const Square plain{shared_memory()};
     const Weights permuted{plain.base + Weights::bytes};
     const Bytes bytes{permuted.base + Weights::bytes};
-    const Rows rows{bytes.base + Bytes::bytes};
+    const SharedTile<e4m3, 64, columns> swizzled{bytes.base + Bytes::bytes};
+    const Rows rows{swizzled.base + swizzled.bytes};
     fetch(rows, Barrier{rows.base + Rows::bytes});
 
     using Along = RowCodes<Code, 64, columns, warpgroup_warps>;
     for (int start = 8 * thread_index(); start < 16 * columns; start += 8 * threads) {
-      Along::for_each_place(start % columns, [&](int place, int first, int second) {
-        store_shared(permuted.at(start / columns, place), weights[start + first]);
-        store_shared(permuted.at(start / columns, place + 1), weights[start + second]);
+      Along::for_each_place(start % columns, [&](int place, auto member) {
+        for (int i = 0; i < Along::place_run; ++i)
+          store_shared(permuted.at(start / columns, place + i), weights[start + member(i)]);
       });
       for (int i = start; i < start + 8; ++i)
         store_shared(bytes.at(i / columns, i % columns), from_float<e4m3>(to_float(weights[i])));
     }
+    if constexpr (std::same_as<Code, e4m3>) fill_tile<threads>(swizzled, reinterpret_cast<const e4m3*>(codes));
     fill_tile<threads>(plain, weights);
 
     Along stored;
@@ -52,9 +54,7 @@ struct CodedProducts {
     stored.widen(widened, [](Row, int, uint32_t pair) { return pair; });
     multiply(widened, permuted, [&](Row row, int n) { return along + (block_index() * 128 + row) * 16 + n; });
     if constexpr (std::same_as<Code, e4m3>) {
-      ByteOperand<e4m3, 64, columns, warpgroup_warps> raw;
-      load(raw, rows);
-      multiply(raw, bytes, [&](Row row, int n) { return along + (block_index() * 128 + 64 + row) * 16 + n; });
+      multiply(swizzled, bytes, [&](Row row, int n) { return along + (block_index() * 128 + 64 + row) * 16 + n; });
     }
     if (block_index() == 0) multiply_down(rows, plain);
     sync_cluster();
@@ -75,7 +75,7 @@ struct CodedProducts {
   TEGULA_DEVICE void multiply_down(Rows rows, Square plain) const {
     using Down = ColumnCodes<Code, warpgroup_warps>;
     Down stored;
-    stored.template load<Rows::pitch>(rows.at(0, Down::run_start() * Code::width / 8), 0);
+    stored.load(rows, 0, Down::run_start() * Code::width / 8);
     TEGULA_UNROLL
     for (int number = 0; number < Down::targets; ++number) {
       typename Down::Target widened;

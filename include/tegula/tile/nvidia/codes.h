@@ -34,17 +34,18 @@ struct RowCodes {
 
   uint32_t words[blocks * detail::block_words];
 
-  /// Calls `visit(place, first, second)` for the pairs of the eight columns from `start`, a multiple of 8. The other
-  /// factor must have its elements `start + first` and `start + second` at `place` and `place + 1` on the summed axis.
+  /// Of eight neighbouring columns, this many at a time stay neighbours.
+  static constexpr int place_run = 16 / Word::codes;
+
+  /// Calls `visit(place, member)` for the runs of the eight columns from `start`, a multiple of 8. The other factor
+  /// must have its element `start + member(i)` at `place + i` on the summed axis, for each i below `place_run`.
   template <class Visit>
   TEGULA_DEVICE static void for_each_place(int start, Visit visit) {
     constexpr int span = 4 * Word::codes;  // The columns in 16 bytes.
     TEGULA_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const int skipped = i / Word::pairs * Word::codes;
-      const int pair = i % Word::pairs;
-      visit((start & -span) + 8 * pair + 2 * (((start & (span - 1)) + skipped) / Word::codes),
-            skipped + Word::member(pair, 0), skipped + Word::member(pair, 1));
+    for (int pair = 0; pair < Word::pairs; ++pair) {
+      visit((start & -span) + 8 * pair + 2 * ((start & (span - 1)) / Word::codes),
+            [&](int i) { return i / 2 * Word::codes + Word::member(pair, i % 2); });
     }
   }
 
@@ -89,30 +90,57 @@ struct ColumnCodes {
 
   TEGULA_DEVICE static int index_of(int target, Row row) { return target * Lanes::row_slots + row.slot; }
 
-  /// `corner` is this lane's run in row 0.
-  template <int Pitch>
-  TEGULA_DEVICE void load(Shared corner, int top) {
+  /// `source` is a tile of bytes, in which this lane's runs begin at `byte`.
+  template <class Tile>
+  TEGULA_DEVICE void load(Tile source, int top, int byte) {
     TEGULA_UNROLL
-    for (int slot = 0; slot < 4; ++slot)
-      runs[slot] = load_shared<Vector<uint32_t, run_words>>(corner + (top + ColumnMap<16>::at(slot)) * Pitch);
+    for (int slot = 0; slot < 4; ++slot) {
+      const Shared first = source.at(ColumnMap<16>::at(slot % 2), byte);
+      runs[slot] = load_shared<Vector<uint32_t, run_words>>(
+          first + static_cast<int>(source.at(top + slot / 2 * 8, 0).address - source.base.address));
+    }
   }
 
-  /// Sets an operand to `pair(Column, index in the run)`: the elements of a row of the tile, and of the next.
-  template <class Pair>
-  TEGULA_DEVICE static void generate(Target& target, int number, Pair pair) {
-    target.template for_each<2>([&](Row row, Column column) {
-      target.values[target.strip(row)][target.index(row, column) / 2] = pair(column, index_of(number, row));
-    });
+  /// For a warp whose 64 columns are not codes. Stores rows of such columns in float16, in the order that `load_dealt`
+  /// takes: column c goes to place 8 (c % 8) + c / 8. `corner` is the start of row 0.
+  template <int Pitch, Half T>
+  TEGULA_DEVICE static void store_dealt(Shared corner, const Operand<T, 16 * Warps, 64, Warps>& rows) {
+    using Source = std::remove_cvref_t<decltype(rows)>;
+    TEGULA_UNROLL
+    for (int i = 0; i < Source::Rows::slots * Lanes::column_run; ++i) {
+      const Row row = Source::Rows::at(i / Lanes::column_run);
+      const auto column = [&](int group) {
+        return Source::Columns::at(group * Lanes::column_run + i % Lanes::column_run);
+      };
+      Vector<uint32_t, run / 2> pairs;
+      TEGULA_UNROLL
+      for (int group = 0; group < run; group += 2)
+        pairs[group / 2] = pack<f16>(rows(row, column(group)), rows(row, column(group + 1)));
+      store_shared(corner + (row * Pitch + column(0) * int{sizeof(pairs)}), pairs);
+    }
+  }
+
+  /// From the corner of 16 such rows to where this lane points `load_dealt`.
+  template <int Pitch>
+  TEGULA_DEVICE static int dealt_offset() {
+    const int lane = lane_index();
+    return ((lane & 7) + (lane >> 4) * 8) * Pitch + (lane & 8) * 2;
+  }
+
+  /// Such a warp's `widen`.
+  TEGULA_DEVICE static void load_dealt(Target& target, int number, Shared own) {
+    arch::load_matrices<true>(target.values[0], own + 32 * number);
   }
 
   /// Each pair passes through `finish(Column, pair)`.
   template <class Finish>
   TEGULA_DEVICE void widen(Target& target, int number, Finish finish) const {
-    generate(target, number, [&](Column column, int index) {
+    target.template for_each<2>([&](Row row, Column column) {
+      const int index = index_of(number, row);
       const int word = index / Word::codes;
       const uint32_t zipped = permute_bytes(runs[column.slot][word], runs[column.slot + 1][word],
                                             Word::zip(index % Word::codes / Word::pairs));
-      return finish(column, Word::widen_pair(zipped, index % Word::pairs));
+      target.values[0][target.index(row, column) / 2] = finish(column, Word::widen_pair(zipped, index % Word::pairs));
     });
   }
 };

@@ -212,8 +212,8 @@ void wgmma(float* sums, uint32_t* a, MatrixDescriptor b, bool add) {
 }
 
 template <int Width>
-void wgmma_e4m3(float* sums, uint32_t* a, MatrixDescriptor b, bool add) {
-  host::note_product({sums, {a[0], a[1], a[2], a[3]}, 0, b.bits, Width, false, true, false, false, add, true});
+void wgmma_e4m3(float* sums, MatrixDescriptor a, MatrixDescriptor b, bool add) {
+  host::note_product({sums, {}, a.bits, b.bits, Width, false, false, false, false, add, true});
 }
 
 }  // namespace arch

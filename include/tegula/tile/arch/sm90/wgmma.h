@@ -69,20 +69,21 @@ TEGULA_DEVICE void wgmma(float* sums, uint32_t* a, MatrixDescriptor b, bool add)
   wgmma_instruction<T, Width, true, false, TransposeB>(sums, a, 0, b.bits, add);
 }
 
-#define TEGULA_WGMMA_E4M3(width, a_flag, b_flag)                                                           \
-  if constexpr (Width == (width)) {                                                                        \
-    asm volatile("{.reg .pred add; setp.ne.b32 add, %6, 0; wgmma.mma_async.sync.aligned.m64n" #width       \
-                 "k32.f32.e4m3.e4m3 {" TEGULA_NAMES_##width "}, {%0,%1,%2,%3}, %5, add, 1, 1;}"            \
-                 : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(unused), "+l"(b.bits), "+r"(adds), \
-                   TEGULA_SUMS_##width                                                                     \
-                 :                                                                                         \
-                 : "memory");                                                                              \
+#define TEGULA_WGMMA_E4M3(width, a_flag, b_flag)                                                                       \
+  if constexpr (Width == (width)) {                                                                                    \
+    asm volatile("{.reg .pred add; setp.ne.b32 add, %6, 0; wgmma.mma_async.sync.aligned.m64n" #width                   \
+                 "k32.f32.e4m3.e4m3 {" TEGULA_NAMES_##width "}, %4, %5, add, 1, 1;}"                                   \
+                 : "+r"(none[0]), "+r"(none[1]), "+r"(none[2]), "+r"(none[3]), "+l"(a.bits), "+l"(b.bits), "+r"(adds), \
+                   TEGULA_SUMS_##width                                                                                 \
+                 :                                                                                                     \
+                 : "memory");                                                                                          \
   }
 
-/// The same for e4m3, 64 x 32 by 32 x Width. B's contiguous axis is the summed one. Sums keep about 14 bits.
+/// The same for e4m3, 64 x 32 by 32 x Width. Both are in shared memory, with the summed axis contiguous.
+/// Sums keep about 14 bits.
 template <int Width>
-TEGULA_DEVICE void wgmma_e4m3(float* sums, uint32_t* a, MatrixDescriptor b, bool add) {
-  uint64_t unused = 0;
+TEGULA_DEVICE void wgmma_e4m3(float* sums, MatrixDescriptor a, MatrixDescriptor b, bool add) {
+  uint32_t none[4] = {};
   int adds = add;
   TEGULA_WGMMA_WIDTHS(TEGULA_WGMMA_E4M3)
 }
