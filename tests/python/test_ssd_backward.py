@@ -69,6 +69,11 @@ def test_shapes(backend, heads, head_dim, state, groups):
     check(backend, with_gradients(case, 1))
 
 
+def test_float16_with_a_narrow_last_slab(backend):
+    case = scan_inputs(backend, length=140, heads=2, head_dim=80, state=72, groups=1, dtype=torch.float16)
+    check(backend, with_gradients(case, 1))
+
+
 def test_float32_in_several_tiles(backend):
     case = scan_inputs(backend, length=70, heads=2, head_dim=70, state=67, groups=1, dtype=torch.float32, gate=True)
     check(backend, with_gradients(case, 1))

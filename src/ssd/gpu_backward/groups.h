@@ -29,12 +29,14 @@ class GroupGradients {
     for (int head = 0; head < at_.unit.heads; ++head) {
       TEGULA_NO_UNROLL
       for (int slab = 0; slab < w_.slabs; ++slab) {
+        const bool is_narrow = Count > 1 && w_.is_narrow(slab);
         Stage<Count> stage = ring.next(fetch);
         PoolPiece{at_.segment.initial_slot, at_.unit.first_head + head, slab, piece_}.fill(stage.right, w_.p,
                                                                                            w_.p.initial.states);
         const RowValues from_start = stage.rows_of(TokenLine::from_start);
         RowValues after{};
-        add_weighted(dC, stage, from_start, [&](Row t, Column n, float product) { after[t] += product * C(t, n); });
+        add_weighted(dC, stage, is_narrow, from_start,
+                     [&](Row t, Column n, float product) { after[t] += product * C(t, n); });
         for_each(after, [&](Row t, float& value) { value *= from_start[t]; });
         const auto state = stage.right.template read<side, side, warps>(0, 0);
 
@@ -42,7 +44,7 @@ class GroupGradients {
         PoolPiece{at_.segment.final_slot, at_.unit.first_head + head, slab, piece_}.fill(stage.right, w_.p,
                                                                                          w_.p.final.states);
         leave_through(state, stage);
-        add_weighted(dB, stage, stage.rows_of(TokenLine::to_end), [](Row, Column, float) {});
+        add_weighted(dB, stage, is_narrow, stage.rows_of(TokenLine::to_end), [](Row, Column, float) {});
         write_sums(after, at_.sums(head, slab) + (SumLine::after + piece_) * side);
       }
     }
@@ -84,9 +86,10 @@ class GroupGradients {
   }
 
   template <class Also>
-  TEGULA_DEVICE static void add_weighted(Square& sums, const Stage<Count>& stage, const RowValues& weights, Also also) {
+  TEGULA_DEVICE static void add_weighted(Square& sums, const Stage<Count>& stage, bool is_narrow,
+                                         const RowValues& weights, Also also) {
     Square products{};
-    multiply_tiles<true>(products, stage);
+    multiply_tiles<true>(products, stage, is_narrow);
     for_each(products, [&](Row token, Column n, float product) {
       sums(token, n) += weights[token] * product;
       also(token, n, product);

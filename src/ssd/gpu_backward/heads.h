@@ -38,13 +38,19 @@ class HeadGradients {
       const float skip = w_.p.D ? w_.p.D.load(at_.unit.first_head + head) : 0.0F;
       TEGULA_NO_UNROLL
       for (int slab = 0; slab < w_.slabs; ++slab) {
+        const bool is_narrow = Count > 1 && w_.is_narrow(slab);
         Square dx{};
         TEGULA_NO_UNROLL
         for (int piece = 0; piece < w_.pieces; ++piece) {
           const Stage<Count> stage = ring.next(fetch);
           PoolPiece{at_.segment.final_slot, at_.unit.first_head + head, slab, piece}.fill(stage.right, w_.p,
                                                                                           w_.p.final.states);
-          multiply_tiles<false>(dx, stage);
+          if (is_narrow) {
+            add_first_strip(dx, stage.left.template read<side, side, warps>(0, 0),
+                            stage.template factor<strip, side>(0, 0));
+          } else {
+            multiply_tiles<false>(dx, stage);
+          }
         }
         finish_slab(dx, ring.next(fetch), head, slab, skip);
       }
@@ -99,6 +105,14 @@ class HeadGradients {
     const auto B = stage.left.template read<side, side, warps>(0, 0);
     TEGULA_UNROLL
     for (int i = 0; i < warps; ++i) multiply_add(scores_[i], B, stage.template factor<strip, side>(i * strip, 0));
+  }
+
+  template <class Left, class Right>
+  TEGULA_DEVICE static void add_first_strip(Square& sums, const Left& left, const Right& right) {
+    Strip first;
+    for_each(first, [&](Row s, Column channel, float& value) { value = sums(s, channel); });
+    multiply_add(first, left, right);
+    for_each(first, [&](Row s, Column channel, float value) { sums(s, channel) = value; });
   }
 
   // One term's rounding hides what `low` holds.

@@ -96,12 +96,16 @@ struct PassStates {
       Ring<Count> ring(staging_bytes, stages);
       ring.start(fetch);
 
+      // A warp without channels only fetches. The first has some, and writes the handover.
+      const bool is_idle = slab * side + tile::warp_index() * strip >= w.p.head_dim;
       Square state = take_over(relay, first_pass ? 0 : window);
       Handover handover{};
       TEGULA_NO_UNROLL
       for (int done = begin; done < end;) {
         const Stage<Count> stage = ring.next(fetch);
         const auto segment = std::bit_cast<Segment>(tile::load_shared<Bits>(stage.note()));
+        done += segment.count;
+        if (is_idle) continue;
         if (Forward ? segment.opens : segment.closes) {
           state = read_pool(Forward ? segment.initial_slot : segment.final_slot);
           handover.replaced = 1;
@@ -112,7 +116,6 @@ struct PassStates {
         if (!Forward && segment.initial_slot != no_slot && is_exact && w.p.dinitial) {
           write_dinitial(state, segment.initial_slot);
         }
-        done += segment.count;
       }
       if (!first_pass) return;
       store_sums(relay.states + window * side * side, side, state);

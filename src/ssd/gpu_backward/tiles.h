@@ -124,11 +124,12 @@ class Ring {
   int current_ = 0;
 };
 
-/// sums[m][n] += left[m][k] x right[n][k], or right[k][n] if `Transposed`.
+/// sums[m][n] += left[m][k] x right[n][k], or right[k][n] if `Transposed`. Narrow tiles have zeros from k = 16 on.
 template <bool Transposed, int Count>
-TEGULA_DEVICE void multiply_tiles(Square& sums, const Stage<Count>& stage) {
+TEGULA_DEVICE void multiply_tiles(Square& sums, const Stage<Count>& stage, bool is_narrow = false) {
   TEGULA_UNROLL
   for (int k = 0; k < side; k += strip) {
+    if (k == strip && is_narrow) break;
     multiply_add(sums, stage.left.template read<side, strip, warps>(0, k),
                  stage.template factor<side, strip, Transposed>(0, k));
   }

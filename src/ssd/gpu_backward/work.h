@@ -175,6 +175,9 @@ struct Work {
     return sum_lines + (head_chunk(row, head, segment) * slabs + slab) * slab_sums() + segment.offset();
   }
 
+  /// Whether a slab's channels fill at most its first strip. With two terms, skipping the others repays a branch.
+  [[nodiscard]] TEGULA_DEVICE bool is_narrow(int slab) const { return p.head_dim - slab * side <= strip; }
+
   [[nodiscard]] TEGULA_HOST_DEVICE int slab_sums() const { return (SumLine::after + pieces) * side; }
   [[nodiscard]] TEGULA_HOST_DEVICE int squares() const { return 2 * pieces + 1; }
 
