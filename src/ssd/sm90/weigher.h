@@ -143,15 +143,13 @@ class Weigher {
       const auto step = Values::from([&](int i) { return problem.step_rule(dt[i] + bias); }).cut(count);
       const auto log_decay = Values::from([&](int i) { return log2_decay(step[i], a); }).cut(count).summed();
 
-      // Places in the ring come free in order, so it is enough to wait for the last of the batch.
+      // Places in the ring come free in order, but each phase of an mbarrier needs a wait before the next may begin.
       Cursor own{-1};
-      Cursor last;
       for (int i = 0; more && i < weighing_batch; ++i) {
-        last = chunks_.weights;
-        if (i == lane_index() / chunk_lanes) own = last;
+        Block::retired().wait_previous_turn(chunks_.weights);
+        if (i == lane_index() / chunk_lanes) own = chunks_.weights;
         more = chunks_.next_chunk();
       }
-      Block::retired().wait_previous_turn(last);
       publish(own, step, log_decay);
     }
   }
