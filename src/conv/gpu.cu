@@ -127,7 +127,10 @@ void launch_forward(const Problem& p, const Resources& resources) {
     tile::launch(kernel, {.blocks = blocks, .stream = resources.stream, .overlap_previous = true});
   };
   if (const int alignment = run_alignment(p, p.x, p.out); alignment > 0) {
-    with_runs(p.x.dtype, alignment, [&]<class Tokens>() { launch(ForwardRuns<Tokens>{p}, Run<Tokens>::blocks(p)); });
+    with_runs(p.x.dtype, alignment, [&]<class Tokens>() {
+      const int channels = Run<Tokens>::warp_channels(p, resources.device);
+      launch(ForwardRuns<Tokens>{p, channels}, Run<Tokens>::blocks(p, channels));
+    });
     return;
   }
   gpu::with_channels(p.x.dtype, gpu::alignment(p.channels, p.x, p.out), [&]<class Channels>() {
@@ -146,7 +149,9 @@ template <class Body>
 auto with_backward(const BackwardProblem& p, const DeviceInfo& device, std::byte* workspace, Body body) {
   if (const int alignment = run_alignment(p, p.x, p.out, p.dx); alignment > 0) {
     return with_runs(p.x.dtype, alignment, [&]<class Tokens>() {
-      return body(BackwardRuns<Tokens>{p, p.sums(Run<Tokens>::parts(p), workspace)}, Run<Tokens>::blocks(p));
+      const int channels = Run<Tokens>::warp_channels(p, device);
+      return body(BackwardRuns<Tokens>{p, channels, p.sums(Run<Tokens>::parts(p), workspace)},
+                  Run<Tokens>::blocks(p, channels));
     });
   }
   return gpu::with_channels(p.x.dtype, gpu::alignment(p.channels, p.x, p.out, p.dx), [&]<class Channels>() {

@@ -24,18 +24,22 @@ class Run {
   using Values = Tokens::Values;
   using Single = gpu::Channels<void>;
   static constexpr int threads = 4 * tile::warp_size;
-  static constexpr int warp_channels = 16;
 
   static constexpr bool is_ragged = Tokens::alignment < 16;
 
   TEGULA_HOST_DEVICE static int row_runs(const Problem& p) { return ceil_div(p.length, Tokens::width); }
   TEGULA_HOST_DEVICE static int parts(const Problem& p) { return ceil_div(p.batch * row_runs(p), tile::warp_size); }
-  static int64_t blocks(const Problem& p) {
+
+  /// A warp takes its channels one after another, so it gets many only where enough warps are left to fill the device.
+  static int warp_channels(const Problem& p, const DeviceInfo& device) {
+    return static_cast<int>(within<int64_t>(int64_t{parts(p)} * p.channels / (16 * device.multiprocessors), 1, 16));
+  }
+  static int64_t blocks(const Problem& p, int warp_channels) {
     return ceil_div(int64_t{parts(p)} * ceil_div(p.channels, warp_channels) * tile::warp_size, threads);
   }
 
   /// `lookahead` is the number of tokens after the run that its results depend on.
-  TEGULA_DEVICE Run(const Problem& p, int lookahead) {
+  TEGULA_DEVICE Run(const Problem& p, int warp_channels, int lookahead) {
     const int64_t warp = int64_t{tile::block_index()} * (threads / tile::warp_size) + tile::warp_index();
     part = static_cast<int>(warp % parts(p));
     first_channel = static_cast<int>(warp / parts(p)) * warp_channels;
@@ -134,13 +138,14 @@ struct ForwardRuns {
   static constexpr int blocks_per_multiprocessor = 8;
 
   Problem p;
+  int warp_channels;
   View<3> x = by_channel(p.x);
   View<3> out = by_channel(p.out);
 
   TEGULA_DEVICE void operator()() const {
     tile::wait_for_previous_grid();
     tile::allow_next_grid();
-    const Run<Tokens> run(p, 0);
+    const Run<Tokens> run(p, warp_channels, 0);
     TEGULA_NO_UNROLL
     for (int i = 0; i < run.channels; ++i) {
       const auto taps = run.taps(i);
@@ -164,6 +169,7 @@ struct BackwardRuns {
   using Totals = gpu::Floats<1>[most_width + 1];
 
   BackwardProblem p;
+  int warp_channels;
   PartialSums sums;
   View<3> x = by_channel(p.x);
   View<3> dout = by_channel(p.out);
@@ -172,7 +178,7 @@ struct BackwardRuns {
   TEGULA_DEVICE void operator()() const {
     tile::wait_for_previous_grid();
     tile::allow_next_grid();
-    const Run<Tokens> run(p, most_history);
+    const Run<Tokens> run(p, warp_channels, most_history);
     Totals kept = {};  // Lane i keeps those of channel i.
     TEGULA_NO_UNROLL
     for (int i = 0; i < run.channels; ++i) {

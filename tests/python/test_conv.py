@@ -88,6 +88,13 @@ def test_contiguous_tokens_in_aligned_rows(backend, dtype):
     check(padded)
 
 
+@pytest.mark.parametrize("length", [264, 267])
+def test_a_warp_takes_several_channels_of_contiguous_tokens(backend, length, request):
+    if backend.name == "emulated":
+        request.getfixturevalue("emulator").set_multiprocessors(1)
+    check(inputs(backend, (2, length, 5003 if backend.name == "cuda" else 35), torch.bfloat16, layout="transposed"))
+
+
 @pytest.mark.parametrize("layout", ["even", "odd"])
 def test_16_bit_rows_out_of_line(backend, layout):
     check(inputs(backend, (2, 37, 40), torch.bfloat16, layout=layout, states=2))
