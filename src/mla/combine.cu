@@ -322,8 +322,8 @@ void launch_combine(const Split& split, const Plan& plan, const Resources& resou
   // Blocks that wait beside the decode's let the next call start early, which outweighs a few tasks in a row.
   if (rows < layer || split.problem.batch_invariant) {
     const bool beside = free_registers > 0 && rows < layer;
-    launch_sides<1>(split, plan, resources, beside ? 2 : Combine<1>::blocks_per_multiprocessor,
-                    beside && free_registers < 160);
+    const bool crowded = beside && free_registers < 2 * (512 / Combine<1>::blocks_per_multiprocessor / 8 * 8);
+    launch_sides<1>(split, plan, resources, beside ? 2 : Combine<1>::blocks_per_multiprocessor, crowded);
   } else {
     const bool beside = free_registers >= 512 / Combine<2>::blocks_per_multiprocessor && rows <= 4 * layer;
     launch_sides<2>(split, plan, resources, beside ? 1 : Combine<2>::blocks_per_multiprocessor);

@@ -5,18 +5,9 @@
 #include "tegula/tile/kept.h"
 
 #include "mla/gpu_strip.h"
+#include "mla/masks.h"
 
 namespace tegula::mla::gpu {
-
-/// The keys of a step that a query does not see, as bits.
-TEGULA_DEVICE uint32_t hidden_keys(const Problem& problem, const Request& request, int query, int first_key) {
-  uint32_t hidden = ~0U << within(problem.key_limit(request, query) - first_key, 0, step_keys);
-  TEGULA_NO_UNROLL
-  for (int key = 0; problem.mask && key < step_keys; ++key) {
-    if (!problem.sees(request, query, first_key + key)) hidden |= 1U << key;
-  }
-  return hidden;
-}
 
 /// A `turn` is the offset of a step's exchange from the first.
 template <class T, int Rows>
@@ -76,7 +67,8 @@ class RowSoftmax {
   TEGULA_DEVICE void mask(const Problem& problem, const Piece& piece, int first_key, uint32_t absent) {
     const int query = problem.by_group.quotient(piece.first_row + smaller(row(), piece.rows - 1));
     const uint32_t hidden =
-        (problem.sparse ? absent : hidden_keys(problem, piece.request, query, first_key)) >> own_key();
+        (problem.sparse ? absent : ~visible_keys<uint32_t, step_keys>(problem, piece.request, query, first_key)) >>
+        own_key();
     const uint32_t poisoned =
         problem.sparse ? 0 : absent & ~(~0U << smaller(piece.request.length - first_key, step_keys));
     TEGULA_UNROLL

@@ -60,9 +60,13 @@ def test_later_keys_outweigh_earlier_ones(backend, format, fp8_q, heads):
     call["q"][..., 0] = 8 * torch.rand_like(call["q"][..., 0])
     call["cache"][..., 0] += 32 * (torch.arange(265, device=backend.device) // 64)[:, None]
     call["cache"] = quantize(call["cache"], format)
+    bounds = bounds_of(call)
     if fp8_q:
         call["q"] = call["q"].to(torch.float8_e4m3fn)
-    check_all(backend, call)
+        bounds = bounds_of(call) | {"lse_tolerance": 0.4}  # Scores reach 50, and the FP8 tensor cores cut their sums.
+    expected = reference.mla_decode(**call)
+    for kernel in kernels_for(backend, call):
+        assert_matches(decode(call, kernel=kernel), expected, kernel, **bounds)
 
 
 @pytest.mark.parametrize("fp8_q", [False, True])

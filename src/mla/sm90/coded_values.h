@@ -66,12 +66,12 @@ class Summer : Summing<Loop> {
     return stored;
   }
 
-  /// With ratios, the products drain after every 16 keys. Otherwise ptxas widens further ahead than its registers
-  /// allow, and then serializes all products.
+  /// In a full loop with ratios, the products drain after every 16 keys. Otherwise ptxas widens further ahead than
+  /// its registers allow, and then serializes all products.
   TEGULA_DEVICE void add_step(Sums& sums) const {
     Loop::weighed(left).wait(at_);
     Summer::begin_step(at_, sums);
-    constexpr int run = Format::scaled ? Values::columns : tile_keys;
+    constexpr int run = Format::scaled && Loop::full ? Values::columns : tile_keys;
     Stored stored = read(0);
     TEGULA_NO_UNROLL
     for (int first = 0; first < tile_keys; first += run) {

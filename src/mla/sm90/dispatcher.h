@@ -10,8 +10,8 @@ class Dispatcher {
   TEGULA_DEVICE explicit Dispatcher(const Split& split) : split_(split), problem_(split.problem) {}
 
   /// The first pass is a rehearsal, made while the grid before this one may still be writing. Whatever it reads, it
-  /// stays in bounds, and all that comes of it is that L2 fetches the first queries and keys. A plan that
-  /// follows from shapes alone stands, and then the loader waits only at its first read.
+  /// stays in bounds, and all that comes of it is that L2 fetches the first queries and keys. A plan that follows from
+  /// shapes alone stands, and then the loader waits only at its first read.
   template <class Loader>
   TEGULA_DEVICE void run(Loader loader) const {
     Walker walker(Share{});

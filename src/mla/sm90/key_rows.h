@@ -82,7 +82,8 @@ class KeyRows {
   [[nodiscard]] TEGULA_DEVICE bool lost() const { return votes(lost_) != 0; }
 
  private:
-  /// The load passes L1 by, which may hold entries from the rehearsal.
+  /// The load passes L1 by, which may hold entries from the rehearsal. The ballot makes the address come before the
+  /// wait for the previous grid.
   TEGULA_DEVICE void load_entry(bool waits) {
     const Request& request = piece_.request;
     int* entry = const_cast<int*>(problem_.entry_of(request, key_));

@@ -74,8 +74,8 @@ class Gather {
         const uintptr_t source = rows_[pass] + static_cast<unsigned>(first + column) * sizeof(T);
         TEGULA_UNROLL
         for (int panel = 0; panel < Tile::columns / Tile::panel_columns; ++panel) {
-          copy_async<16>(target.at(row(pass), column) + panel * Tile::panel_stride,
-                         std::bit_cast<const void*>(source + panel * Tile::swizzle_bytes), bytes);
+          copy_async<16, 64>(target.at(row(pass), column) + panel * Tile::panel_stride,
+                             std::bit_cast<const void*>(source + panel * Tile::swizzle_bytes), bytes);
         }
       }
     }

@@ -1,20 +1,10 @@
 // The score group's work on one piece once it has the scores: masks, the softmax, and each row's statistics.
 #pragma once
 
+#include "mla/masks.h"
 #include "mla/sm90/rows.h"
 
 namespace tegula::mla::sm90 {
-
-/// Bit i says whether a query sees key `first_key + i`.
-TEGULA_DEVICE uint64_t visible_keys(const Problem& problem, const Request& request, int query, int first_key) {
-  const int count = within(problem.key_limit(request, query) - first_key, 0, tile_keys);
-  uint64_t bits = count == tile_keys ? ~uint64_t{0} : (uint64_t{1} << count) - 1;
-  TEGULA_NO_UNROLL
-  for (int i = larger(problem.unmasked_keys(request) - first_key, 0); problem.mask && i < count; ++i) {
-    if (!problem.sees(request, query, first_key + i)) bits ^= uint64_t{1} << i;
-  }
-  return bits;
-}
 
 /// A broken request gets keys without end, so that no mask hides its NaN.
 TEGULA_DEVICE Request for_masks(Request request) {
@@ -58,8 +48,9 @@ class Weigher {
     const int query = problem_.by_group.quotient(piece.first_row + row);
     const int first_key = (piece.first_tile + tile) * tile_keys;
     if (row < Loop::rows)
-      Loop::masks().store(row,
-                          row < piece.rows ? visible_keys(problem_, for_masks(piece.request), query, first_key) : 0);
+      Loop::masks().store(row, row < piece.rows ? visible_keys<uint64_t, tile_keys>(problem_, for_masks(piece.request),
+                                                                                    query, first_key)
+                                                : 0);
     sync_group(score_group);
   }
 
