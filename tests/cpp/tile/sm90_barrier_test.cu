@@ -36,7 +36,7 @@ TEST_F(KernelTest, NamedBarriersOrderSomeWarps) {
 }
 
 // In round r, only thread r votes yes. The last round has no such thread.
-struct Poll {
+struct LoneVotes {
   static constexpr int voters = 2 * warp_size;
   static constexpr int threads = voters + warp_size;
 
@@ -51,9 +51,9 @@ struct Poll {
 };
 
 TEST_F(KernelTest, NamedBarriersTellAllOfOneVote) {
-  const Buffer<int> yeses(Poll::voters);
-  run(Poll{yeses.data()});
-  for (const int count : yeses) EXPECT_EQ(count, Poll::voters);
+  const Buffer<int> yeses(LoneVotes::voters);
+  run(LoneVotes{yeses.data()});
+  for (const int count : yeses) EXPECT_EQ(count, LoneVotes::voters);
 }
 
 // Each block writes to the next one's memory and arrives at its barrier, then reads what the one after that received.
