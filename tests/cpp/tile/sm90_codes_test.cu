@@ -33,7 +33,7 @@ struct CodedProducts {
     const Weights permuted{plain.base + Weights::bytes};
     const Bytes bytes{permuted.base + Weights::bytes};
     const SharedTile<e4m3, 64, columns> swizzled{bytes.base + Bytes::bytes};
-    const Rows rows{swizzled.base + swizzled.bytes};
+    const Rows rows{swizzled.base + 64 * columns};
     fetch(rows, Barrier{rows.base + Rows::bytes});
 
     using Along = RowCodes<Code, 64, columns, warpgroup_warps>;
