@@ -91,7 +91,7 @@ TEST_F(HipRuntime, LaunchesOnTheTensorsDeviceAndTheCallersStream) {
   ASSERT_EQ(launches.size(), 1);
   EXPECT_EQ(launches[0].device, 1);
   EXPECT_EQ(launches[0].stream, &stream);
-  EXPECT_EQ(launches[0].threads, 4 * 64);
+  EXPECT_EQ(launches[0].threads, 8 * 64);
   EXPECT_LE(launches[0].shared_bytes, 64 << 10);
   EXPECT_EQ(current_device, 0);
 }
