@@ -91,7 +91,8 @@ inline Choice choose(const Problem& problem, int multiprocessors) {
     if (lone && blocks > 1) continue;
     for (const int gang : {blocks, 4, 2}) {
       if (gang > std::min({blocks, 8, multiprocessors})) continue;
-      for (const bool whole : {false, can_stay_whole(problem, multiprocessors / gang)}) {
+      for (const bool whole : {false, true}) {
+        if (whole && !can_stay_whole(problem, multiprocessors / gang)) continue;
         const float time = model.time(problem, rows, {block_rows, gang, whole}, multiprocessors);
         if (time >= best) continue;
         best = time;
