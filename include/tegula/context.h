@@ -9,7 +9,7 @@ namespace tegula {
 
 /// Where and how one call runs. The library never allocates device memory and never synchronizes.
 struct Context {
-  /// The stream (a cudaStream_t) that GPU work is queued on. It belongs to the tensors' device.
+  /// The stream (a cudaStream_t or hipStream_t) that GPU work is queued on. It belongs to the tensors' device.
   void* stream = nullptr;
 
   /// Scratch memory on the tensors' device: 16-byte aligned, and at least as large as the operation's `_workspace`

@@ -5,7 +5,6 @@
 #include <span>
 
 #include "bindings/call.h"
-#include "runtime/capture.h"
 #include "runtime/device.h"
 
 namespace tegula::bindings {

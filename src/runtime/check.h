@@ -85,16 +85,4 @@ class Checker {
   Device device_;
 };
 
-/// The half-open range of bytes that holds every element of a tensor.
-struct AddressRange {
-  intptr_t begin;
-  intptr_t end;
-
-  [[nodiscard]] bool meets(const AddressRange& other) const { return begin < other.end && other.begin < end; }
-};
-AddressRange address_range(const Tensor& tensor);
-
-/// Whether two tensors may share a byte. Different slices of one packed tensor do not.
-bool overlap(const Tensor& a, const Tensor& b);
-
 }  // namespace tegula

@@ -23,6 +23,9 @@ DeviceInfo query_device(Device device);
 /// 0, each is itself again.
 void force_portable(int shared_bytes);
 
+/// Whether a stream of the current device is being recorded into a graph.
+bool is_capturing(void* stream);
+
 /// Whether this build's GPUs are AMD's.
 bool uses_hip();
 

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "runtime/check.h"
+#include "runtime/overlap.h"
 
 namespace tegula {
 

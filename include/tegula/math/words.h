@@ -7,32 +7,20 @@
 
 namespace tegula {
 
-/// `Operation` on both halves of two words of float16, each rounded once.
-template <char Operation>
+/// `Operation` on both halves of two words, each rounded once.
+template <char Operation, Half T = f16>
 TEGULA_HOST_DEVICE uint32_t combine_pairs(uint32_t a, uint32_t b) {
   static_assert(Operation == '*' || Operation == '-');
 #ifdef __CUDA_ARCH__
-  const auto x = reinterpret_cast<const __half2&>(a);
-  const auto y = reinterpret_cast<const __half2&>(b);
-  const __half2 result = Operation == '*' ? __hmul2_rn(x, y) : __hsub2_rn(x, y);
+  using Pair = std::conditional_t<std::same_as<T, f16>, __half2, __nv_bfloat162>;
+  const auto x = reinterpret_cast<const Pair&>(a);
+  const auto y = reinterpret_cast<const Pair&>(b);
+  const Pair result = Operation == '*' ? __hmul2_rn(x, y) : __hsub2_rn(x, y);
   return reinterpret_cast<const uint32_t&>(result);
 #else
-  const auto [x, y] = unpack<f16>(a);
-  const auto [u, v] = unpack<f16>(b);
-  return Operation == '*' ? pack<f16>(x * u, y * v) : pack<f16>(x - u, y - v);
-#endif
-}
-
-/// The products of both halves of two words of bfloat16.
-TEGULA_HOST_DEVICE uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) {
-#ifdef __CUDA_ARCH__
-  const __nv_bfloat162 result =
-      __hmul2_rn(reinterpret_cast<const __nv_bfloat162&>(a), reinterpret_cast<const __nv_bfloat162&>(b));
-  return reinterpret_cast<const uint32_t&>(result);
-#else
-  const auto [x, y] = unpack<bf16>(a);
-  const auto [u, v] = unpack<bf16>(b);
-  return pack<bf16>(x * u, y * v);
+  const auto [x, y] = unpack<T>(a);
+  const auto [u, v] = unpack<T>(b);
+  return Operation == '*' ? pack<T>(x * u, y * v) : pack<T>(x - u, y - v);
 #endif
 }
 

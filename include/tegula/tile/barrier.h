@@ -19,10 +19,7 @@ struct Barrier {
   TEGULA_DEVICE void expect(int count) const { arch::barrier_expect(address, count); }
   TEGULA_DEVICE void arrive_and_expect(int count) const { arch::barrier_arrive_expect(address, count); }
 
-  /// Arrives when this thread's `copy_async` calls so far have landed.
-  TEGULA_DEVICE void arrive_after_copies() const { arch::barrier_arrive_after_copies(address); }
-
-  /// Makes the phase wait for those copies too, without arriving. This thread's own arrival comes after.
+  /// Makes the phase wait for this thread's `copy_async` calls so far. The thread's own arrival comes after.
   TEGULA_DEVICE void include_copies() const { arch::barrier_include_copies(address); }
 
   /// `arrive_in_block` for a reader that frees a stage: cheaper, since it publishes no writes.

@@ -60,48 +60,27 @@ class KeptTile {
 
  private:
 #if TEGULA_CDNA
-  using Run = detail::Run<Tile>;
-
   TEGULA_DEVICE static Shared lane_place(Tile tile) { return detail::run_at(tile, 0, 0, 0); }
 
   TEGULA_DEVICE void load_block(uint32_t* words, int row, int column) const {
-    sync_warp();
-    Run run;
-    if constexpr (!is_transposed<Tile>) {
-      run = load_shared<Run>(at(row, column));
-    } else if (arch::chip().has_transposing_load) {
-      const int lane = lane_index();
-      const uint32_t further = Tile{}.at(4 * (lane & 3), lane >> 2).address - lane_place({}).address;
-      run = std::bit_cast<Run>(arch::load_transposing((*this + static_cast<int>(further)).at(row, column)));
-    } else {
-      TEGULA_UNROLL
-      for (int i = 0; i < 4; ++i) run[i] = load_shared<T>(at(row, column + i));
-    }
-    const auto loaded = std::bit_cast<Vector<uint32_t, 2>>(run);
-    words[0] = loaded[0];
-    words[1] = loaded[1];
+    const auto turned = [&] {
+      const uint32_t further = detail::turned_run(Tile{}, 0, 0).address - lane_place({}).address;
+      return (*this + static_cast<int>(further)).at(row, column);
+    };
+    detail::load_run<Tile>(words, [&](int i) { return at(row, column + i); }, turned);
   }
 
   TEGULA_DEVICE void store_block(const uint32_t* words, int row, int column) const {
-    const auto run = std::bit_cast<Run>(Vector<uint32_t, 2>{words[0], words[1]});
-    sync_warp();
-    if constexpr (is_transposed<Tile>) {
-      TEGULA_UNROLL
-      for (int i = 0; i < 4; ++i) store_shared(at(row, column + i), run[i]);
-    } else {
-      store_shared(at(row, column), run);
-    }
-    sync_warp();
+    detail::store_run<Tile>([&](int i) { return at(row, column + i); }, words);
   }
 #else
   TEGULA_DEVICE static Shared lane_place(Tile tile) {
     const int lane = lane_index();
-    return detail::matrix_row(tile, 0, 0,
-                              Side == Factor::left ? lane : (lane & 7) | (lane & 8) << 1 | (lane & 16) >> 1);
+    return detail::matrix_row(tile, 0, 0, Side == Factor::left ? lane : detail::right_factor_lane(lane));
   }
 
   TEGULA_DEVICE void load_block(uint32_t* words, int row, int column) const {
-    arch::load_matrices<is_transposed<Tile>>(words, at(row, column));
+    arch::load_matrices<is_transposed<Tile> >(words, at(row, column));
     if constexpr (Side == Factor::right) std::swap(words[1], words[2]);
   }
 

@@ -11,10 +11,6 @@ namespace tegula::tile {
 template <int Bytes>
 using Packet = Vector<uint32_t, Bytes / 4>;
 
-/// The unsigned integer of 1, 2 or 4 bytes.
-template <int Bytes>
-using Unsigned = std::conditional_t<Bytes == 1, uint8_t, std::conditional_t<Bytes == 2, uint16_t, uint32_t>>;
-
 /// The bytes of a tensor, from its lowest to past its highest. A wide load may read any of them.
 struct Extent {
   const std::byte* begin;

@@ -187,16 +187,6 @@ TEGULA_DEVICE void reduce_copies(RegisterVector<Map>& vector, Combine combine) {
   for_each(vector, [&](auto, float& value) { value = reduce_lanes<Map::peers>(value, combine); });
 }
 
-/// Combines the elements of each row.
-template <int Rows, int Columns, int Warps, class Combine>
-TEGULA_DEVICE void reduce_rows(PerRow<Rows, Warps>& result, const Accumulator<Rows, Columns, Warps>& tile,
-                               Combine combine) {
-  tile.for_each([&](Row row, Column column) {
-    result[row] = column.slot == 0 ? tile(row, column) : combine(result[row], tile(row, column));
-  });
-  reduce_copies(result, combine);
-}
-
 /// Combines the elements of each column, over the rows that this warp holds.
 template <int Rows, int Columns, int Warps, class Combine>
 TEGULA_DEVICE void reduce_columns(PerColumn<Columns>& result, const Accumulator<Rows, Columns, Warps>& tile,

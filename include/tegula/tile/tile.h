@@ -1,4 +1,4 @@
-// The whole tile layer. Its last three headers need Hopper.
+// The tile layer, but for a few special headers that docs/tile.md names. The last three here need Hopper.
 #pragma once
 
 // IWYU pragma: begin_exports

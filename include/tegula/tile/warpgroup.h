@@ -2,7 +2,6 @@
 #pragma once
 
 #include "tegula/math/formats.h"
-#include "tegula/tile/bytes.h"
 #include "tegula/tile/registers.h"
 #include "tegula/tile/shared.h"
 

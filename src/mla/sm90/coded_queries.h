@@ -132,7 +132,7 @@ class QueryLoader {
     const int log2 = within(14 - reduce_lanes<row_lanes - 1>(peak_exponent(peak), Max{}), -120, 100);
     TEGULA_UNROLL
     for (int i = 0; i < chunks * 4; ++i)
-      runs[i / 4][i % 4] = multiply_bf16_pairs(runs[i / 4][i % 4], power_of_two_pair(log2));
+      runs[i / 4][i % 4] = combine_pairs<'*', bf16>(runs[i / 4][i % 4], power_of_two_pair(log2));
     return log2;
   }
 

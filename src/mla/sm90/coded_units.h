@@ -49,7 +49,7 @@ class Units {
     }
     rope.template for_each<2>([&](Row key, Column column) {
       uint32_t& pair = rope.values[0][Rope::index(key, column) / 2];
-      pair = multiply_bf16_pairs(pair, power_of_two_pair(-exponents_[key.slot]));
+      pair = combine_pairs<'*', bf16>(pair, power_of_two_pair(-exponents_[key.slot]));
     });
   }
 

@@ -5,7 +5,6 @@
 
 #include "tegula/tile/arch/cuda/status.h"
 
-#include "runtime/capture.h"
 #include "runtime/device.h"
 
 namespace tegula {

@@ -1,7 +1,6 @@
 // Devices of the tests' build, in which CPU tensors lie on an emulated GPU.
 #include "tegula/tile/arch/host/emulator.h"
 
-#include "runtime/capture.h"
 #include "runtime/check.h"
 #include "runtime/device.h"
 

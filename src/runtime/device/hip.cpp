@@ -4,7 +4,6 @@
 
 #include "tegula/tile/arch/hip/status.h"
 
-#include "runtime/capture.h"
 #include "runtime/device.h"
 
 namespace tegula {

@@ -1,5 +1,4 @@
 // Devices of a build without GPU kernels.
-#include "runtime/capture.h"
 #include "runtime/check.h"
 #include "runtime/device.h"
 

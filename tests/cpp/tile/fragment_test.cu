@@ -199,7 +199,9 @@ struct Reductions {
     for_each(tile, [&](Row row, Column column, float& value) {
       value = source[row * 16 + column] + rows[row] + columns[column];
     });
-    reduce_rows(rows, tile, Sum{});
+    fill(rows, 0);
+    for_each(tile, [&](Row row, Column, float value) { rows[row] += value; });
+    reduce_copies(rows, Sum{});
     reduce_columns(columns, tile, Max{});
     float* maxima = out + 32 + 16 * warp_index();
     if (holds_first_copy(rows)) for_each(rows, [&](int row, float value) { out[row] = value; });

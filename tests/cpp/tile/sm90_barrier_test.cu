@@ -4,7 +4,7 @@
 namespace tegula::tile {
 namespace {
 
-// Warp 1 hands values to warp 0 without waiting for it, and warp 2 ends before the block's barrier.
+// Warp 1 hands values to warp 0, and warp 2 ends before the block's barrier.
 struct HandOver {
   static constexpr int threads = 3 * warp_size;
 
@@ -17,9 +17,9 @@ struct HandOver {
     if (warp == 2) return;
     if (warp == 1) {
       words.store(lane, 7 * lane);
-      arrive_threads(3, 2 * warp_size);
+      sync_roles(3, 2 * warp_size);
     } else {
-      sync_threads(3, 2 * warp_size);
+      sync_roles(3, 2 * warp_size);
       const int mirrored = words.load(warp_size - 1 - lane);
       sync_warp();
       words.store(lane, mirrored + 1);
@@ -95,7 +95,6 @@ TEST_F(KernelTest, BlocksOfAClusterShareMemory) {
 
 // Each thread copies three words: two in groups of their own, and one that reports to a barrier. Odd threads skip the
 // second.
-template <bool Include>
 struct CopyGroups {
   static constexpr int threads = 64;
 
@@ -118,27 +117,19 @@ struct CopyGroups {
     store_global(out + threads + own, words.load(threads + own));
 
     copy_async<4>(words.at(2 * threads + own), source + 2 * threads + own);
-    if constexpr (Include) {
-      landed.include_copies();
-      landed.arrive();
-    } else {
-      landed.arrive_after_copies();
-    }
+    landed.include_copies();
+    landed.arrive();
     landed.wait(0);
     store_global(out + 3 * threads - 1 - own, words.load(3 * threads - 1 - own), Reuse::none);
   }
 };
 
-template <bool Include>
-void check_groups() {
+TEST_F(KernelTest, CopiesLandByGroupOrWithThePhaseThatIncludesThem) {
   const Buffer<int> source(3 * 64, random_bits(1));
   const Buffer<int> out(3 * 64);
-  run(CopyGroups<Include>{source.data(), out.data()}, {.shared_bytes = 1024});
+  run(CopyGroups{source.data(), out.data()}, {.shared_bytes = 1024});
   for (int i = 0; i < 3 * 64; ++i) ASSERT_EQ(out[i], i / 64 == 1 && i % 2 == 1 ? 0 : source[i]) << i;
 }
-
-TEST_F(KernelTest, CopiesLandByGroupOrByArrival) { check_groups<false>(); }
-TEST_F(KernelTest, CopiesLandWithThePhaseThatIncludesThem) { check_groups<true>(); }
 
 TEST_F(KernelTest, ClustersMustDivideTheGrid) {
   EXPECT_THROW(launch(HandOver{}, {.blocks = 3, .cluster = 2}), DeviceError);

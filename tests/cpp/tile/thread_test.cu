@@ -53,7 +53,7 @@ struct Chain {
   static constexpr int threads = warp_size;
   static constexpr int tickets = 40;
 
-  int* counters;  // The next ticket, the last block, the first block to come, then a flag for each ticket.
+  int* counters;  // The next ticket, the last block, then a flag for each ticket.
   int* sums;
 
   TEGULA_DEVICE void operator()() const {
@@ -61,10 +61,8 @@ struct Chain {
     wait_for_previous_grid();
     forget_cached_loads();
     if (lane_index() != 0) return;
-    int none = 0;
     Atomic<int>(counters[1]).fetch_max(block_index() + block_count(), memory_order_relaxed);
-    Atomic<int>(counters[2]).compare_exchange_strong(none, 77, memory_order_acq_rel);
-    int* flags = counters + 3;
+    int* flags = counters + 2;
     while (true) {
       const int ticket = Atomic<int>(counters[0]).fetch_add(1, memory_order_relaxed);
       if (ticket >= tickets) return;
@@ -76,7 +74,7 @@ struct Chain {
 };
 
 TEST_F(KernelTest, BlocksWaitForEarlierTickets) {
-  const Buffer<int> counters(3 + Chain::tickets);
+  const Buffer<int> counters(2 + Chain::tickets);
   const Buffer<int> sums(Chain::tickets);
   clear_memory(counters.data(), counters.size_bytes(), nullptr);
   run(Chain{counters.data(), sums.data()}, {.blocks = 0});
@@ -84,7 +82,6 @@ TEST_F(KernelTest, BlocksWaitForEarlierTickets) {
   run(Chain{counters.data(), sums.data()}, {.blocks = 6, .overlap_previous = true});
   EXPECT_EQ(counters[0], Chain::tickets + 6);
   EXPECT_EQ(counters[1], 11);
-  EXPECT_EQ(counters[2], 77);
   for (int i = 0; i < Chain::tickets; ++i) EXPECT_EQ(sums[i], i * (i + 1) / 2);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "tegula/math/qualifiers.h"
 
@@ -29,6 +30,10 @@ struct alignas(sizeof(T) * Count) Vector {
   TEGULA_HOST_DEVICE constexpr T& operator[](int index) { return values[index]; }
   TEGULA_HOST_DEVICE constexpr const T& operator[](int index) const { return values[index]; }
 };
+
+/// The unsigned integer of 1, 2 or 4 bytes.
+template <int Bytes>
+using Unsigned = std::conditional_t<Bytes == 1, uint8_t, std::conditional_t<Bytes == 2, uint16_t, uint32_t>>;
 
 /// What the L2 cache should expect of data after an access.
 enum class Reuse : uint8_t { normal, none };

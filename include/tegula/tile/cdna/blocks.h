@@ -19,29 +19,48 @@ TEGULA_DEVICE Shared run_at(Tile tile, int row, int column, int i) {
   return tile.at(row + (lane_index() & 15), column + (lane_index() >> 4) * int{8 / sizeof(typename Tile::Element)} + i);
 }
 
+// Where this lane points a transposing load.
 template <class Tile>
-TEGULA_DEVICE Run<Tile> load_run(Tile tile, int row, int column) {
+TEGULA_DEVICE Shared turned_run(Tile tile, int row, int column) {
+  return tile.at(row + 4 * (lane_index() & 3), column + (lane_index() >> 2));
+}
+
+// `at(i)` gives this lane's `run_at`, and `turned()` its `turned_run`.
+template <class Tile, class At, class Turned>
+TEGULA_DEVICE void load_run(uint32_t* words, At at, Turned turned) {
   using T = typename Tile::Element;
-  if constexpr (is_transposed<Tile>) {
-    if (sizeof(T) == 2 && arch::chip().has_transposing_load) {
-      const int lane = lane_index();
-      return std::bit_cast<Run<Tile>>(arch::load_transposing(tile.at(row + 4 * (lane & 3), column + (lane >> 2))));
-    }
-    Run<Tile> run;
-    TEGULA_UNROLL
-    for (int i = 0; i < int{8 / sizeof(T)}; ++i) run[i] = load_shared<T>(run_at(tile, row, column, i));
-    return run;
+  sync_warp();  // Lanes read what others have written, as with ldmatrix. On the chip this is no instruction.
+  Run<Tile> run;
+  if constexpr (!is_transposed<Tile>) {
+    run = load_shared<Run<Tile>>(at(0));
+  } else if (sizeof(T) == 2 && arch::chip().has_transposing_load) {
+    run = std::bit_cast<Run<Tile>>(arch::load_transposing(turned()));
   } else {
-    return load_shared<Run<Tile>>(run_at(tile, row, column, 0));
+    TEGULA_UNROLL
+    for (int i = 0; i < int{8 / sizeof(T)}; ++i) run[i] = load_shared<T>(at(i));
   }
+  const auto loaded = std::bit_cast<Vector<uint32_t, 2>>(run);
+  words[0] = loaded[0];
+  words[1] = loaded[1];
+}
+
+template <class Tile, class At>
+TEGULA_DEVICE void store_run(At at, const uint32_t* words) {
+  const auto run = std::bit_cast<Run<Tile>>(Vector<uint32_t, 2>{words[0], words[1]});
+  sync_warp();
+  if constexpr (is_transposed<Tile>) {
+    TEGULA_UNROLL
+    for (int i = 0; i < 4; ++i) store_shared(at(i), run[i]);
+  } else {
+    store_shared(at(0), run);
+  }
+  sync_warp();
 }
 
 template <class Tile>
 TEGULA_DEVICE void load_block(uint32_t* words, Tile tile, int row, int column) {
-  sync_warp();  // Lanes read what others have written, as with ldmatrix. On the chip this is no instruction.
-  const auto run = std::bit_cast<Vector<uint32_t, 2>>(load_run(tile, row, column));
-  words[0] = run[0];
-  words[1] = run[1];
+  load_run<Tile>(
+      words, [&](int i) { return run_at(tile, row, column, i); }, [&] { return turned_run(tile, row, column); });
 }
 
 template <class Tile>
@@ -51,15 +70,7 @@ TEGULA_DEVICE void load_right_block(uint32_t* words, Tile tile, int row, int col
 
 template <int Columns, class Tile>
 TEGULA_DEVICE void store_block(Tile tile, const uint32_t* words, int row, int column) {
-  const auto run = std::bit_cast<Run<Tile>>(Vector<uint32_t, 2>{words[0], words[1]});
-  sync_warp();
-  if constexpr (is_transposed<Tile>) {
-    TEGULA_UNROLL
-    for (int i = 0; i < 4; ++i) store_shared(run_at(tile, row, column, i), run[i]);
-  } else {
-    store_shared(run_at(tile, row, column, 0), run);
-  }
-  sync_warp();
+  store_run<Tile>([&](int i) { return run_at(tile, row, column, i); }, words);
 }
 
 template <class PairAt>

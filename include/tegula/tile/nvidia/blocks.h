@@ -19,6 +19,10 @@ TEGULA_DEVICE Shared matrix_row(Tile tile, int row, int column, int lane = lane_
   }
 }
 
+// A product takes words 0 and 2 of its right factor from neighbouring registers, so the middle two matrices of a load
+// change places. This is the lane whose `matrix_row` does that.
+TEGULA_DEVICE int right_factor_lane(int lane) { return (lane & 7) | (lane & 8) << 1 | (lane & 16) >> 1; }
+
 // The 16 x 32 block at a corner of the transpose of `stored`.
 template <class Tile>
 TEGULA_DEVICE void load_transposed_bytes(uint32_t* words, Tile stored, int row, int column) {
@@ -54,14 +58,12 @@ TEGULA_DEVICE void load_block(uint32_t* words, Tile tile, int row, int column) {
   }
 }
 
-/// The same for 16-bit elements, into the registers where a product wants its right factor. That takes words 0 and 2
-/// from neighbouring registers, so the middle two matrices change places.
+/// The same for 16-bit elements, into the registers where a product wants its right factor.
 template <class Tile>
 TEGULA_DEVICE void load_right_block(uint32_t* words, Tile tile, int row, int column) {
   const int lane = lane_index();
   uint32_t loaded[4];
-  arch::load_matrices<is_transposed<Tile>>(
-      loaded, matrix_row(tile, row, column, (lane & 7) | (lane & 8) << 1 | (lane & 16) >> 1));
+  arch::load_matrices<is_transposed<Tile>>(loaded, matrix_row(tile, row, column, right_factor_lane(lane)));
   words[0] = loaded[0];
   words[1] = loaded[2];
   words[2] = loaded[1];

@@ -3,38 +3,11 @@
 
 #include <atomic>
 #include <bit>
-#include <type_traits>
 
-#include "tegula/tile/arch/types.h"
+#include "tegula/tile/arch/access.h"
 
 namespace tegula::tile {
 namespace arch {
-
-template <int Count>
-using Words [[clang::ext_vector_type(Count)]] = uint32_t;
-
-// The built-in type that makes the compiler move a T in one instruction.
-template <class T>
-using Word = std::conditional_t<
-    (sizeof(T) > 4), Words<(sizeof(T) + 3) / 4>,
-    std::conditional_t<sizeof(T) == 4, uint32_t, std::conditional_t<sizeof(T) == 2, uint16_t, uint8_t>>>;
-
-template <class T>
-using InShared = T [[clang::address_space(3)]];
-template <class T>
-using InGlobal = T [[clang::address_space(1)]];
-
-// NOLINTBEGIN(performance-no-int-to-ptr)
-template <class T>
-TEGULA_DEVICE InShared<T>* pointer(Shared address) {
-  return reinterpret_cast<InShared<T>*>(uintptr_t{address.address});
-}
-
-template <class T>
-TEGULA_DEVICE InGlobal<T>* pointer(const void* address) {
-  return reinterpret_cast<InGlobal<T>*>(reinterpret_cast<uintptr_t>(address));
-}
-// NOLINTEND(performance-no-int-to-ptr)
 
 // LLVM's own names for these two, since clang's builtins for them are newer than most ROCm releases.
 __attribute__((device)) void buffer_load_lds(Words<4> buffer, InShared<void>* first, int bytes, uint32_t offset,
@@ -65,17 +38,6 @@ TEGULA_DEVICE void load_direct(Shared first, const void* source) {
 TEGULA_DEVICE Shared shared_memory() {
   extern __attribute__((shared, aligned(1024))) uint8_t dynamic_shared[];
   return {static_cast<uint32_t>(reinterpret_cast<uintptr_t>((arch::InShared<uint8_t>*)dynamic_shared))};
-}
-
-template <class T>
-TEGULA_DEVICE T load_shared(Shared address) {
-  const arch::Word<T> word = *arch::pointer<arch::Word<T>>(address);
-  return std::bit_cast<T>(word);
-}
-
-template <class T>
-TEGULA_DEVICE void store_shared(Shared address, T value) {
-  *arch::pointer<arch::Word<T>>(address) = std::bit_cast<arch::Word<T>>(value);
 }
 
 template <class T>
@@ -114,18 +76,11 @@ class Atomic {
   TEGULA_DEVICE void store(T value, std::memory_order order = strongest) const {
     __hip_atomic_store(value_, value, static_cast<int>(order), scope);
   }
-  TEGULA_DEVICE T exchange(T value, std::memory_order order = strongest) const {
-    return __hip_atomic_exchange(value_, value, static_cast<int>(order), scope);
-  }
   TEGULA_DEVICE T fetch_add(T step, std::memory_order order = strongest) const {
     return __hip_atomic_fetch_add(value_, step, static_cast<int>(order), scope);
   }
   TEGULA_DEVICE T fetch_max(T value, std::memory_order order = strongest) const {
     return __hip_atomic_fetch_max(value_, value, static_cast<int>(order), scope);
-  }
-  TEGULA_DEVICE bool compare_exchange_strong(T& expected, T value, std::memory_order order = strongest) const {
-    const int on_failure = order == memory_order_relaxed ? __ATOMIC_RELAXED : __ATOMIC_ACQUIRE;
-    return __hip_atomic_compare_exchange_strong(value_, &expected, value, static_cast<int>(order), on_failure, scope);
   }
 
  private:

@@ -30,11 +30,6 @@ inline void barrier_arrive_expect(Shared barrier, int bytes) {
   host::count_in(*host::self->block, barrier, 0, 0).copies.emplace_back(host::self, host::self->copies_started);
 }
 
-inline void barrier_arrive_after_copies(Shared barrier) {
-  barrier_include_copies(barrier);
-  barrier_arrive(barrier);
-}
-
 [[gnu::noinline]] inline void barrier_wait(Shared barrier, int parity) {
   using namespace host;
   if (parity != 0 && parity != 1) fault({"a parity is 0 or 1, found ", parity});

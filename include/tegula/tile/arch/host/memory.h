@@ -4,7 +4,6 @@
 #include <atomic>
 #include <bit>
 #include <cstring>
-#include <utility>
 
 #include "tegula/tile/arch/host/machine/global_memory.h"
 #include "tegula/tile/arch/host/machine/schedule.h"
@@ -112,9 +111,6 @@ class Atomic {
 
   [[nodiscard]] T load(std::memory_order order = std::memory_order_seq_cst) const { return access(order, false); }
   void store(T value, std::memory_order order = std::memory_order_seq_cst) const { access(order) = value; }
-  T exchange(T value, std::memory_order order = std::memory_order_seq_cst) const {
-    return std::exchange(access(order), value);
-  }
 
   /// Other blocks run before this returns, so tickets are spread over blocks and are served out of order.
   T fetch_add(T step, std::memory_order order = std::memory_order_seq_cst) const {
@@ -128,13 +124,6 @@ class Atomic {
     const T before = access(order);
     value_ = std::max(before, value);
     return before;
-  }
-
-  bool compare_exchange_strong(T& expected, T value, std::memory_order order = std::memory_order_seq_cst) const {
-    const T found = access(order, false);
-    if (std::exchange(expected, found) != found) return false;
-    access(order) = value;
-    return true;
   }
 
  private:

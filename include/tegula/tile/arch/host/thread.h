@@ -49,22 +49,17 @@ inline int block_count() { return static_cast<int>(host::machine->grid.shape.blo
 inline void sync_warp() { host::converge(host::warp_barrier); }
 
 inline void sync_block() {
-  host::NamedArrival arrival{0, 0, true};
+  host::NamedArrival arrival{0, 0};
   host::converge(host::block_barrier, &arrival);
 }
 
 #if !TEGULA_CDNA
 inline void sync_threads(int name, int threads) {
-  host::NamedArrival arrival{name, threads, true};
+  host::NamedArrival arrival{name, threads};
   host::converge(host::named_barrier, &arrival, name);
 }
 
 inline void sync_roles(int name, int threads) { sync_threads(name, threads); }
-
-inline void arrive_threads(int name, int threads) {
-  host::NamedArrival arrival{name, threads, false};
-  host::converge(host::named_barrier, &arrival, name);
-}
 #endif
 
 template <class T>
@@ -95,7 +90,7 @@ inline uint64_t ballot(bool vote) {
 
 #if !TEGULA_CDNA
 inline bool any_of_threads(int name, int threads, bool vote) {
-  host::NamedArrival arrival{name, threads, true, ballot(vote) != 0};
+  host::NamedArrival arrival{name, threads, ballot(vote) != 0};
   host::converge(host::named_barrier, &arrival, name);
   return ballot(arrival.vote) != 0;
 }

@@ -2,6 +2,8 @@
 // them aside and leaves poison in the accumulators until the wait.
 #pragma once
 
+#include <utility>
+
 #include "tegula/math/formats.h"
 #include "tegula/tile/arch/host/matrix.h"
 

@@ -1,52 +1,18 @@
-// Loads, stores, atomics and cp.async. A value of 1, 2, 4, 8 or 16 bytes moves in one aligned access.
+// Global loads and stores, atomics and cp.async.
 #pragma once
 
 #include <bit>
-#include <type_traits>
 
 #include <cuda/atomic>
 
-#include "tegula/tile/arch/types.h"
+#include "tegula/tile/arch/access.h"
 
 namespace tegula::tile {
-namespace arch {
-
-// The built-in type that makes the compiler move a T in one instruction.
-template <class T>
-using Word =
-    std::conditional_t<sizeof(T) == 16, uint4,
-                       std::conditional_t<sizeof(T) == 8, uint2,
-                                          std::conditional_t<sizeof(T) == 4, uint32_t,
-                                                             std::conditional_t<sizeof(T) == 2, uint16_t, uint8_t>>>>;
-
-template <class T>
-TEGULA_DEVICE T* pointer(Shared address) {
-  return static_cast<T*>(__cvta_shared_to_generic(address.address));
-}
-
-/// The same address. The compiler cannot take it apart, so a constant that is added to it becomes an immediate offset.
-TEGULA_DEVICE Shared opaque(Shared address) {
-  asm("" : "+r"(address.address));
-  return address;
-}
-
-}  // namespace arch
 
 /// The start of the block's shared memory, aligned to 1024 bytes.
 TEGULA_DEVICE Shared shared_memory() {
   extern __shared__ __align__(1024) uint8_t dynamic_shared[];
   return {static_cast<uint32_t>(__cvta_generic_to_shared(dynamic_shared))};
-}
-
-template <class T>
-TEGULA_DEVICE T load_shared(Shared address) {
-  const arch::Word<T> word = *arch::pointer<arch::Word<T>>(address);
-  return std::bit_cast<T>(word);
-}
-
-template <class T>
-TEGULA_DEVICE void store_shared(Shared address, T value) {
-  *arch::pointer<arch::Word<T>>(address) = std::bit_cast<arch::Word<T>>(value);
 }
 
 template <class T>
@@ -72,7 +38,7 @@ TEGULA_DEVICE void store_global(T* address, T value, Reuse reuse = Reuse::normal
 /// Asks for the line that holds `address` to be brought into L2.
 TEGULA_DEVICE void prefetch_global(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-/// An integer in global memory that blocks share: load, store, exchange, fetch_add, fetch_max, compare_exchange_strong.
+/// An integer in global memory that blocks share: load, store, fetch_add and fetch_max.
 template <class T>
 using Atomic = cuda::atomic_ref<T, cuda::thread_scope_device>;
 using cuda::std::memory_order_acq_rel;

@@ -22,9 +22,6 @@ TEGULA_DEVICE void sync_block() { __syncthreads(); }
 TEGULA_DEVICE void sync_threads(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
-TEGULA_DEVICE void arrive_threads(int name, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
-}
 
 /// `sync_threads` for warps that wait at different places.
 TEGULA_DEVICE void sync_roles(int name, int threads) {

@@ -24,11 +24,6 @@ TEGULA_DEVICE void barrier_arrive_expect(Shared barrier, int bytes) {
                                        pointer<uint64_t>(barrier), static_cast<uint32_t>(bytes));
 }
 
-/// One of the barrier's counted arrivals, made when this thread's `copy_async` calls so far have landed.
-TEGULA_DEVICE void barrier_arrive_after_copies(Shared barrier) {
-  cuda::ptx::cp_async_mbarrier_arrive_noinc(pointer<uint64_t>(barrier));
-}
-
 /// The phase also waits for this thread's `copy_async` calls so far. This is not an arrival.
 TEGULA_DEVICE void barrier_include_copies(Shared barrier) {
   cuda::ptx::cp_async_mbarrier_arrive(pointer<uint64_t>(barrier));

@@ -8,13 +8,6 @@
 namespace tegula::tile {
 namespace arch {
 
-template <class T>
-TEGULA_DEVICE T* pointer(ClusterShared address) {
-  T* generic;
-  asm("cvta.shared::cluster.u64 %0, %1;" : "=l"(generic) : "l"(uint64_t{address.address}));
-  return generic;
-}
-
 TEGULA_DEVICE void barrier_arrive(ClusterShared barrier) {
   asm volatile("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];" ::"r"(barrier.address) : "memory");
 }
@@ -44,22 +37,11 @@ TEGULA_DEVICE void arrive_cluster_relaxed() {
   asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
 }
 
-/// The same place in the block of rank `rank`.
+/// The same place in the block of rank `rank`, for `load_shared` and `store_shared`.
 TEGULA_DEVICE ClusterShared in_block(Shared address, int rank) {
   uint32_t mapped;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address.address), "r"(rank));
   return {mapped};
-}
-
-template <class T>
-TEGULA_DEVICE T load_shared(ClusterShared address) {
-  const arch::Word<T> word = *arch::pointer<arch::Word<T>>(address);
-  return std::bit_cast<T>(word);
-}
-
-template <class T>
-TEGULA_DEVICE void store_shared(ClusterShared address, T value) {
-  *arch::pointer<arch::Word<T>>(address) = std::bit_cast<arch::Word<T>>(value);
 }
 
 }  // namespace tegula::tile

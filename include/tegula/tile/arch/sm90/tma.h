@@ -64,8 +64,9 @@ TEGULA_DEVICE void tma_store(const TensorMap& map, const int (&at)[Rank], Shared
 
 /// Adds a box to the tensor.
 template <int Rank>
-TEGULA_DEVICE void tma_add(const TensorMap& map, const int (&at)[Rank], Shared source){
-    TEGULA_TMA("cp.reduce.async.bulk.tensor", ".global.shared::cta.add.bulk_group", "", ", [%6]", "r"(source.address))}
+TEGULA_DEVICE void tma_add(const TensorMap& map, const int (&at)[Rank], Shared source) {
+  TEGULA_TMA("cp.reduce.async.bulk.tensor", ".global.shared::cta.add.bulk_group", "", ", [%6]", "r"(source.address));
+}
 #undef TEGULA_TMA
 #undef TEGULA_TMA_RANK
 

@@ -8,8 +8,7 @@ namespace tegula::tile::host {
 
 struct NamedArrival {
   int name;
-  int threads;  ///< 0 for the whole block.
-  bool waits;
+  int threads;        ///< 0 for the whole block.
   bool vote = false;  ///< The warp's. Its first lane gets back whether any warp's was yes.
 };
 
@@ -27,7 +26,7 @@ inline void settle(Block& block, NamedBarrier& barrier) {
 }
 
 inline bool arrive_named(Warp& warp) {
-  const auto [name, threads, waits, vote] = first_operands<NamedArrival>(warp);
+  const auto [name, threads, vote] = first_operands<NamedArrival>(warp);
   Block& block = *warp.block;
   if (name < 0 || name >= std::ssize(block.named_barriers) || threads % warp_lanes != 0) {
     fault({"a named barrier takes a name below 16 and whole warps, found name ", name, " and ", threads, " threads"});
@@ -40,9 +39,9 @@ inline bool arrive_named(Warp& warp) {
   ++barrier.arrived;
   barrier.any |= vote;
   release(warp, barrier.gathered);
-  if (waits) barrier.waiting.push_back(&warp);
+  barrier.waiting.push_back(&warp);
   settle(block, barrier);
-  return !waits;
+  return false;
 }
 
 inline void settle(Cluster& cluster) {
