@@ -96,7 +96,7 @@ TEGULA_DEVICE void tma_store(const TmaView<Tile, Rank>& target, const int (&corn
 /// Like `tma_store`, but adds the tile to what the tensor holds, and rounds each sum.
 template <class Part, class Tile, int Rank>
 TEGULA_DEVICE void tma_add(const TmaView<Tile, Rank>& target, const int (&corner)[Rank], Part source) {
-  static_assert(std::same_as<typename Tile::Element, bf16>, "TMA's additions are wrapped for bfloat16");
+  static_assert(Half<typename Tile::Element>, "TMA's additions are wrapped for bfloat16 and float16");
   target.for_each_panel(source, corner,
                         [&](Shared panel, const int (&at)[Rank]) { arch::tma_add(target.map, at, panel); });
 }

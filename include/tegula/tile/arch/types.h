@@ -61,7 +61,7 @@ struct TensorMapSpec {
   int64_t stride_bytes[max_rank];  ///< Entry 0 is unused.
   int box[max_rank];
   int swizzle_bytes;  ///< 16 (no swizzle), 32, 64 or 128.
-  bool is_bf16;       ///< Elements are plain bits otherwise, which only an adding store would mind.
+  bool is_bf16;       ///< Otherwise two bytes count as float16. Only an adding store minds.
 };
 
 /// How wgmma finds an operand in shared memory; the fields of the PTX matrix descriptor.

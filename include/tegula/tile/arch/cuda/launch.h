@@ -71,12 +71,13 @@ void launch(const Kernel& kernel, const Launch& shape) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  const cudaLaunchConfig_t config{dim3(shape.blocks),
-                                  dim3(Kernel::threads),
-                                  static_cast<size_t>(arch::racecheck::with_barriers(shape.shared_bytes)),
-                                  static_cast<cudaStream_t>(shape.stream),
-                                  attributes,
-                                  count};
+  const cudaLaunchConfig_t config{
+      dim3(shape.blocks),
+      dim3(Kernel::threads),
+      static_cast<size_t>(arch::racecheck::with_barriers(shape.shared_bytes, Kernel::threads)),
+      static_cast<cudaStream_t>(shape.stream),
+      attributes,
+      count};
   arch::check_status(cudaLaunchKernelEx(&config, arch::entry_of<Kernel>(), kernel), "launching a kernel");
 }
 

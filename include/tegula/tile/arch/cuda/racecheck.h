@@ -14,9 +14,12 @@ namespace tegula::tile::arch::racecheck {
 inline namespace on {  // Objects without the option have functions of the same names.
 
 constexpr int hopper_bytes = 227 * 1024;
-constexpr int barrier_bytes = 32 * 8;
 
-inline int with_barriers(int shared_bytes) { return std::min(round_up(shared_bytes, 8) + barrier_bytes, hopper_bytes); }
+TEGULA_HOST_DEVICE int barrier_bytes(int threads) { return ceil_div(threads, 32) * 8; }
+
+inline int with_barriers(int shared_bytes, int threads) {
+  return std::min(round_up(shared_bytes, 8) + barrier_bytes(threads), hopper_bytes);
+}
 
 /// 0 in a kernel that leaves no room.
 TEGULA_DEVICE uint32_t own_barrier() {
@@ -24,7 +27,7 @@ TEGULA_DEVICE uint32_t own_barrier() {
   uint32_t bytes;
   asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
   const auto end = static_cast<uint32_t>(__cvta_generic_to_shared(dynamic_shared)) + bytes;
-  return bytes == hopper_bytes ? 0 : end - barrier_bytes + threadIdx.x / 32 * 8;
+  return bytes == hopper_bytes ? 0 : end - barrier_bytes(blockDim.x) + threadIdx.x / 32 * 8;
 }
 
 TEGULA_DEVICE void init_barriers() {
@@ -45,7 +48,7 @@ TEGULA_DEVICE void pass_barrier() {
 }  // namespace on
 #else
 
-inline int with_barriers(int shared_bytes) { return shared_bytes; }
+inline int with_barriers(int shared_bytes, int /*threads*/) { return shared_bytes; }
 TEGULA_DEVICE void init_barriers() {}
 TEGULA_DEVICE void pass_barrier() {}
 

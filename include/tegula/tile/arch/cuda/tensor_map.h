@@ -30,7 +30,7 @@ inline TensorMap make_tensor_map(const TensorMapSpec& spec) {
   }
   const auto type = spec.is_bf16              ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
                     : spec.element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-                    : spec.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                    : spec.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16
                                               : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   const auto swizzle = spec.swizzle_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                        : spec.swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B

@@ -88,14 +88,15 @@ inline void start_store(void* target, std::vector<std::byte> data) {
   self->stores.push_back({static_cast<std::byte*>(target), std::move(data), self->store_groups.open()});
 }
 
-inline void add_bf16(std::byte* sums, const std::byte* terms, size_t bytes) {
-  for (size_t at = 0; at < bytes; at += sizeof(bf16)) {
-    bf16 sum;
-    bf16 term;
-    std::memcpy(&sum, sums + at, sizeof(bf16));
-    std::memcpy(&term, terms + at, sizeof(bf16));
-    sum = from_float<bf16>(to_float(sum) + to_float(term));
-    std::memcpy(sums + at, &sum, sizeof(bf16));
+template <Half T>
+void add_halves(std::byte* sums, const std::byte* terms, size_t bytes) {
+  for (size_t at = 0; at < bytes; at += sizeof(T)) {
+    T sum;
+    T term;
+    std::memcpy(&sum, sums + at, sizeof(T));
+    std::memcpy(&term, terms + at, sizeof(T));
+    sum = from_float<T>(to_float(sum) + to_float(term));
+    std::memcpy(sums + at, &sum, sizeof(T));
   }
 }
 
@@ -105,7 +106,7 @@ inline void add_bf16(std::byte* sums, const std::byte* terms, size_t bytes) {
   std::vector<std::byte> box = read_for_store(source, bytes, 128);
   swizzle_box(box, source, map.spec.swizzle_bytes);
   for_each_box_row(map.spec, at, bytes, [&](std::byte* row, size_t offset, size_t count) {
-    if (adds) add_bf16(&box[offset], row, count);
+    if (adds) (map.spec.is_bf16 ? add_halves<bf16> : add_halves<f16>)(&box[offset], row, count);
     start_store(row, {&box[offset], &box[offset] + count});
   });
 }
