@@ -12,6 +12,7 @@ namespace sm90::backward {
 namespace {
 
 // A call, with everything that it keeps in the workspace. Made without one, it only counts the bytes.
+template <Half T>
 class Call {
  public:
   Call(const BackwardProblem& given, const DeviceInfo& device, std::byte* workspace)
@@ -35,7 +36,7 @@ class Call {
     copy_tensors(true, resources);
     if (problem_.z) {
       scan_sm90.run(ungated(), {device_, resources.stream, forward_workspace_, resources.location});
-      launch_stream(Gate{problem_, gated_}, resources.stream);
+      launch_stream(Gate<T>{problem_, gated_}, resources.stream);
       problem_.out = gated_;
     }
     const Weighing weighing{problem_, frames_};
@@ -44,7 +45,7 @@ class Call {
                       .overlap_previous = true});
     for_each_round([&](Round round) { run_round(round, resources.stream); });
     if (problem_.D_by_channel) {
-      launch_stream(ChannelSkips{problem_, frames_.per_row, skips_.data}, resources.stream);
+      launch_stream(ChannelSkips<T>{problem_, frames_.per_row, skips_.data}, resources.stream);
       skips_.add_up_on_gpu(resources.stream);
     }
     copy_tensors(false, resources);
@@ -53,11 +54,11 @@ class Call {
  private:
   [[nodiscard]] int frame_count() const { return problem_.batch * frames_.per_row; }
 
-  template <class T>
-  T* take(size_t count) {
+  template <class Item>
+  Item* take(size_t count) {
     const size_t start = round_up(bytes_, 128);
-    bytes_ = start + count * sizeof(T);
-    return workspace_ == nullptr ? nullptr : reinterpret_cast<T*>(workspace_ + start);
+    bytes_ = start + count * sizeof(Item);
+    return workspace_ == nullptr ? nullptr : reinterpret_cast<Item*>(workspace_ + start);
   }
 
   View<4> new_like(const TokenTensor& tensor) {
@@ -102,6 +103,7 @@ class Call {
     frames_.per_row = ceil_div(p.length, frame_tokens);
     frames_.most_runs = p.seq_idx ? frame_tokens : p.cu_seqlens ? std::min(p.sequences, frame_tokens) + 2 : 1;
     frames_.head_slabs = ceil_div(p.head_dim, slab_channels);
+    frames_.state_parts = ceil_div(p.state, part_columns);
     frames_.states_in_dx = p.state <= part_columns;
     // A frame's first run would overwrite the gradient of its last.
     frames_.gradients_in_dx = p.state <= half_tokens && frames_.most_runs == 1;
@@ -119,7 +121,9 @@ class Call {
         take<float>(frames_.per_round < frames_.per_row ? slabs_of(p) * slab_channels * padded_state(p) : 0);
     frames_.weights = take<std::byte>(count * p.heads * FrameWeights::bytes);
     frames_.slopes = take<LaneTokens>(count * p.heads * warp_size);
-    entries_ = take<bf16>(static_cast<size_t>(entry_count_) * p.heads * padded_state(p) * p.head_dim);
+    if (needs_scaling<T>)
+      frames_.extents = take<Extents>(count * frames_.most_runs * p.heads * frames_.head_slabs * frames_.state_parts);
+    entries_ = take<T>(static_cast<size_t>(entry_count_) * p.heads * padded_state(p) * p.head_dim);
   }
 
   void lay_out_sums() {
@@ -153,7 +157,7 @@ class Call {
   [[nodiscard]] BackwardProblem state_part(int column) const {
     BackwardProblem part = problem_;
     part.state = std::min(problem_.state - column, part_columns);
-    for (View<4>* view : {&part.B, &part.C, &part.dB, &part.dC}) view->data = view->at<bf16>(0, 0, 0, column);
+    for (View<4>* view : {&part.B, &part.C, &part.dB, &part.dC}) view->data = view->at<T>(0, 0, 0, column);
     return part;
   }
 
@@ -161,15 +165,15 @@ class Call {
 
   template <class Tile>
   static TmaView<Tile, 4> per_head(const Problem& p, const View<4>& view) {
-    return {TokenTensor::per_head(p, view).global<bf16>(), token_axis};
+    return {TokenTensor::per_head(p, view).template global<T>(), token_axis};
   }
-  template <class Tile = FrameTile>
+  template <class Tile = FrameTile<T>>
   static TmaView<Tile, 4> per_group(const Problem& p, const View<4>& view) {
-    return {TokenTensor::per_group(p, view).global<bf16>(), token_axis};
+    return {TokenTensor::per_group(p, view).template global<T>(), token_axis};
   }
 
   template <int State>
-  [[nodiscard]] StateView<State> entries(int column) const {
+  [[nodiscard]] StateView<T, State> entries(int column) const {
     const Problem& p = problem_;
     const int64_t head_stride = int64_t{padded_state(p)} * p.head_dim;
     return {{entries_ + int64_t{column} * p.head_dim,
@@ -181,15 +185,15 @@ class Call {
   template <int State>
   void find_boundaries(Round round, int width, void* stream) const {
     const BackwardProblem& p = problem_;
-    Boundaries<State> boundaries{.slab_inputs = {per_head<FrameTile>(p, p.x), per_head<FrameTile>(p, p.out)},
-                                 .group_inputs = {per_group(p, p.B), per_group(p, p.C)},
-                                 .entries = entries<State>(0),
-                                 .dx = per_head<StateTile<State>>(p, p.dx),
-                                 .problem = p,
-                                 .frames = frames_,
-                                 .round = round,
-                                 .width = width,
-                                 .column_parts = padded_state(p) / State};
+    Boundaries<T, State> boundaries{.slab_inputs = {per_head<FrameTile<T>>(p, p.x), per_head<FrameTile<T>>(p, p.out)},
+                                    .group_inputs = {per_group(p, p.B), per_group(p, p.C)},
+                                    .entries = entries<State>(0),
+                                    .dx = per_head<StateTile<T, State>>(p, p.dx),
+                                    .problem = p,
+                                    .frames = frames_,
+                                    .round = round,
+                                    .width = width,
+                                    .column_parts = padded_state(p) / State};
     const int shared_bytes = boundaries.lay_out(device_.shared_bytes);
     launch(boundaries,
            {.blocks = boundaries.blocks(), .shared_bytes = shared_bytes, .stream = stream, .overlap_previous = true});
@@ -197,25 +201,26 @@ class Call {
 
   template <int State, int... Channels>
   void find_gradients(const Deal& deal, int column, void* stream) const {
+    using HalfTile = typename Block<T, State>::HalfTile;
     const BackwardProblem p = state_part(column);
-    const Gradients<State, Channels...> gradients{
-        {.x = per_head<FrameTile>(p, p.x),
-         .dy = per_head<FrameTile>(p, p.out),
+    const Gradients<T, State, Channels...> gradients{
+        {.x = per_head<FrameTile<T>>(p, p.x),
+         .dy = per_head<FrameTile<T>>(p, p.out),
          .outputs = {per_head<HalfTile>(p, p.dx), per_group<HalfTile>(p, p.dB), per_group<HalfTile>(p, p.dC)},
          .B = per_group(p, p.B),
          .C = per_group(p, p.C),
-         .states = {entries<State>(column), per_head<StateTile<State>>(p, p.dx)},
+         .states = {entries<State>(column), per_head<StateTile<T, State>>(p, p.dx)},
          .problem = p,
          .frames = frames_,
          .deal = deal,
          .head_sums = head_sums_,
          .adds = column > 0}};
     launch(gradients, {.blocks = deal.blocks,
-                       .shared_bytes = Block<State>::shared_bytes,
+                       .shared_bytes = Block<T, State>::shared_bytes,
                        .stream = stream,
                        .overlap_previous = true});
     const bool is_last = deal.round.first == 0 && column + part_columns >= problem_.state;
-    launch_stream(Both<AddFrames, AddParts>{{p, is_last ? frame_count() : 0, head_sums_}, {p, deal, State}}, stream);
+    launch_stream(Both<AddFrames, AddParts<T>>{{p, is_last ? frame_count() : 0, head_sums_}, {p, deal, State}}, stream);
   }
 
   void run_round(Round round, void* stream) const {
@@ -248,7 +253,7 @@ class Call {
   View<4> gated_;  // The output before the gate, and then its gradient.
   std::byte* forward_workspace_ = nullptr;
   Frames frames_{};
-  bf16* entries_ = nullptr;  // [entry][head][state][channel]
+  T* entries_ = nullptr;  // [entry][head][state][channel]
   int entry_count_ = 0;
   Part::Quad* parts_ = nullptr;
   int* cuts_ = nullptr;
@@ -259,18 +264,19 @@ class Call {
 bool supports(const BackwardProblem& p, const DeviceInfo& device) {
   // Sequences that start inside a frame get an entry for each slot, which would be too many for a large pool.
   const bool has_spare_slots = (p.cu_seqlens || p.seq_idx) && p.initial.size > p.initial.entries;
-  return device.capability == 90 && p.x.dtype == DType::bf16 && p.length > 0 && p.head_dim % 8 == 0 &&
+  return device.capability == 90 && p.x.dtype != DType::f32 && p.length > 0 && p.head_dim % 8 == 0 &&
          p.state % 8 == 0 && p.state <= 256 && slabs_of(p) * ceil_div(p.length, int64_t{frame_tokens}) < (1 << 29) &&
          !has_spare_slots && has_aligned_pairs(p.initial.states) && has_aligned_pairs(p.final.states) &&
          has_aligned_pairs(p.dinitial);
 }
 
 size_t workspace_bytes(const BackwardProblem& problem, const DeviceInfo& device) {
-  return Call(problem, device, nullptr).bytes();
+  return with_half_type(problem.x.dtype, [&]<class T>() { return Call<T>(problem, device, nullptr).bytes(); });
 }
 
 void run(const BackwardProblem& problem, const Resources& resources) {
-  Call(problem, resources.device, resources.workspace).run(resources);
+  with_half_type(problem.x.dtype,
+                 [&]<class T>() { Call<T>(problem, resources.device, resources.workspace).run(resources); });
 }
 
 }  // namespace

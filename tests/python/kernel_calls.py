@@ -132,12 +132,13 @@ def _recurrences():
     yield scan(300, 2, 80, 96, cut="cu_seqlens")
     yield scan(900, 1, 32, 128, cut="seq_idx", layout=2)
     yield scan(600, 1, 20, 24, dtype=F32, layout=1)
-    for head_dim, state in [(64, 128), (64, 64), (32, 128), (80, 128), (16, 256)]:
-        yield train(270, 2, head_dim, state)
+    for dtype, form in itertools.product([BF16, F16], [(64, 128), (64, 64), (32, 128), (80, 128), (16, 256)]):
+        yield train(270, 2, *form, dtype=dtype)
     yield train(1100, 1, 8, 16, rate=1e-3)
     yield train(130, 200, 8, 72)
     yield train(200, 3, 64, 128, cut="cu_seqlens", gate=True)
-    yield train(140, 2, 16, 16, cut="seq_idx", by_channel=True, layout=2)
+    for dtype in (BF16, F16):
+        yield train(140, 2, 16, 16, dtype=dtype, cut="seq_idx", by_channel=True, layout=2)
     yield train(140, 2, 24, 72, dtype=F16, gate=True)
     yield train(140, 2, 24, 72, dtype=F32)
     for dtype in (BF16, F16, F32):

@@ -1,7 +1,7 @@
 """The Hopper backward pass, at the sizes where its schedule changes."""
 
 import pytest
-from ssd_cases import assert_close, gpu_only, same_bits, scan_inputs, starts
+from ssd_cases import DTYPES, assert_close, gpu_only, same_bits, scan_inputs, starts
 from ssd_gradient_cases import SUMS, assert_gradient, expectation, run, tolerance, with_gradients
 
 emulated_only = pytest.mark.parametrize("backend", ["emulated"], indirect=True)
@@ -23,22 +23,26 @@ def test_any_number_of_multiprocessors(backend, emulator, multiprocessors, state
 
 
 @emulated_only
-@pytest.mark.parametrize(("state", "sequences"), [(8, 4), (72, None), (136, 4)])
-def test_rounds(backend, emulator, state, sequences):
+@pytest.mark.parametrize(
+    ("state", "sequences", "dtype"), [(8, 4, "bf16"), (72, None, "bf16"), (136, 4, "bf16"), (72, 4, "fp16")]
+)
+def test_rounds(backend, emulator, state, sequences, dtype):
     """A long row is taken in two rounds, which hand the state's gradient on."""
     emulator.set_multiprocessors(1)
     lengths = [500, 12, 900, 588]
-    case = scan_inputs(backend, length=sum(lengths), heads=8, head_dim=8, state=state, groups=1)
+    case = scan_inputs(backend, length=sum(lengths), heads=8, head_dim=8, state=state, groups=1, dtype=DTYPES[dtype])
     check(with_gradients(case, sequences) | {"cu_seqlens": starts(case, lengths)})
 
 
 @emulated_only
 @pytest.mark.parametrize("multiprocessors", [2, 5, 16])
 @pytest.mark.parametrize("lengths", [[390], [130, 9, 3, 1, 20, 227]])
-def test_groups_cut_between_blocks(backend, emulator, multiprocessors, lengths):
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_groups_cut_between_blocks(backend, emulator, multiprocessors, lengths, dtype):
     """A frame of many sequences weighs so much that, of many blocks, some get nothing."""
     emulator.set_multiprocessors(multiprocessors)
-    case = with_gradients(scan_inputs(backend, length=390, heads=5, head_dim=8, state=8, groups=1), len(lengths))
+    case = scan_inputs(backend, length=390, heads=5, head_dim=8, state=8, groups=1, dtype=DTYPES[dtype])
+    case = with_gradients(case, len(lengths))
     check(case | {"cu_seqlens": starts(case, lengths)} if len(lengths) > 1 else case)
 
 
@@ -50,9 +54,11 @@ def test_a_narrow_last_slab(backend, head_dim, state):
 
 
 @gpu_only
-def test_rounds_on_a_full_gpu(backend):
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_rounds_on_a_full_gpu(backend, dtype):
     """Rows do not meet, so the last stands for all against float64."""
-    case = with_gradients(scan_inputs(backend, batch=33, length=2000, heads=32, head_dim=8, state=72, groups=4), 33)
+    case = scan_inputs(backend, batch=33, length=2000, heads=32, head_dim=8, state=72, groups=4, dtype=DTYPES[dtype])
+    case = with_gradients(case, 33)
     gradients, again = run(case, "sm90"), run(case, "sm90")
     assert all(same_bits(gradients[name], again[name]) for name in gradients)
     last = case | {name: case[name][-1:] for name in (*gradients, "dout", "dfinal") if name not in SUMS}

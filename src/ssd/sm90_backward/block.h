@@ -9,6 +9,7 @@
 #pragma once
 
 #include "ssd/sm90_backward/deal.h"
+#include "ssd/sm90_backward/scales.h"
 
 namespace tegula::ssd::sm90::backward {
 
@@ -32,6 +33,10 @@ struct Turn {
 
   /// The slab's corner. After the last slab: the item's, with the slot of its part in place of a channel.
   [[nodiscard]] TEGULA_DEVICE Place place() const { return load_shared<Place>(base); }
+  [[nodiscard]] TEGULA_DEVICE Place uniform_place() const {
+    const Place read = place();
+    return {shuffle(read.row, 0), shuffle(read.token, 0), shuffle(read.head, 0), shuffle(read.channel, 0)};
+  }
   [[nodiscard]] TEGULA_DEVICE Progress progress() const { return load_shared<Progress>(base + sizeof(Place)); }
 
   TEGULA_DEVICE void write(Place place, Progress progress) const {
@@ -68,38 +73,44 @@ struct TokenSums {
   [[nodiscard]] TEGULA_DEVICE SharedArray<float> vector(int index) const { return {base + index * vector_bytes}; }
 };
 
-using HalfTile = SharedTile<bf16, half_tokens, slab_channels>;
-
-template <int State>
+template <Half T, int State>
 struct Block {
-  using GroupTile = SharedTile<bf16, frame_tokens, State>;
-  using DotsTile = SharedTile<bf16, half_tokens, half_tokens>;
+  using Element = T;
+  using SlabTile = FrameTile<T>;
+  using HalfTile = SharedTile<T, half_tokens, slab_channels>;
+  using GroupTile = SharedTile<T, frame_tokens, State>;
+  using DotsTile = SharedTile<T, half_tokens, half_tokens>;
+  using EntryTile = StateTile<T, State>;
 
   static constexpr int state = State;
   static constexpr int stages = 2;
   static constexpr int group_tiles = 4 * State / HalfTile::columns;
   static constexpr int half_warps = 2 * warpgroup_warps;
+  static constexpr bool scaled = needs_scaling<T>;
 
   static constexpr int dots_offset = 2 * GroupTile::bytes;
   static constexpr int stages_offset = dots_offset + 3 * DotsTile::bytes;
-  static constexpr int stage_bytes = 2 * FrameTile::bytes + 2 * StateTile<State>::bytes;
+  static constexpr int stage_bytes = 2 * SlabTile::bytes + 2 * EntryTile::bytes;
   static constexpr int notes_offset = stages_offset + stages * stage_bytes;
-  static constexpr int notes_bytes = FrameWeights::bytes + FrameWeights::vector_bytes + TokenSums::bytes + Turn::bytes;
+  static constexpr int extents_bytes = scaled ? sizeof(Extents) : 0;
+  static constexpr int notes_bytes =
+      FrameWeights::bytes + FrameWeights::vector_bytes + TokenSums::bytes + Turn::bytes + extents_bytes;
   static constexpr int diagonal_offset = notes_offset + stages * notes_bytes;
   static constexpr int opening_offset = diagonal_offset + FrameWeights::vector_bytes;
-  static constexpr int barriers_offset = opening_offset + Turn::bytes;
+  static constexpr int scales_offset = opening_offset + Turn::bytes;
+  static constexpr int barriers_offset = scales_offset + (scaled ? sizeof(RunScales) + 3 * Peak<half_warps>::bytes : 0);
   static constexpr int shared_bytes = barriers_offset + (6 * stages + 2) * Barrier::bytes;
 
   // Names of barriers among threads.
   static constexpr int halves_barrier = 1;
   TEGULA_DEVICE static int half_barrier(int half) { return 2 + half; }
 
-  FrameView x;
-  FrameView dy;
+  FrameView<T> x;
+  FrameView<T> dy;
   TmaView<HalfTile, 4> outputs[3];  ///< dx, dB and dC
-  FrameView B;
-  FrameView C;
-  StateView<State> states[2];  ///< The workspace's entries, and dx.
+  FrameView<T> B;
+  FrameView<T> C;
+  StateView<T, State> states[2];  ///< The workspace's entries, and dx.
   BackwardProblem problem;
   Frames frames;
   Deal deal;
@@ -109,6 +120,13 @@ struct Block {
   TEGULA_DEVICE void prefetch_descriptors() const {
     const auto prefetch = [](const auto&... views) { (views.prefetch_descriptor(), ...); };
     prefetch(B, C, states[0], states[1], x, dy, outputs[0], outputs[1], outputs[2]);
+  }
+
+  [[nodiscard]] TEGULA_DEVICE int frame_of(const Place& place) const {
+    return place.row * frames.per_row + place.token / frame_tokens;
+  }
+  [[nodiscard]] TEGULA_DEVICE const Extents* extents_of(int frame, int run, int head, int slab) const {
+    return frames.extents_of(problem, frame, run, head * frames.head_slabs + slab, adds ? 1 : 0);
   }
 
   /// Calls `visit(stage, progress)` for each turn, once it has passed `ready`. The shuffles tell the compiler that a
@@ -157,13 +175,11 @@ struct Block {
   TEGULA_DEVICE static DotsTile cross_dots() { return own_dots(2); }
   TEGULA_DEVICE static SharedArray<float> diagonal_dots() { return {shared_memory() + diagonal_offset}; }
 
-  /// The first turn of the run, which comes with B and C.
+  /// The first turn of the run, which comes with B and C. It has the run's number in place of a channel.
   TEGULA_DEVICE static Turn opening() { return {shared_memory() + opening_offset}; }
 
-  TEGULA_DEVICE static FrameTile x_tile(Cursor at) {
-    return {shared_memory() + stages_offset + at.stage * stage_bytes};
-  }
-  TEGULA_DEVICE static FrameTile dy_tile(Cursor at) { return {x_tile(at).base + FrameTile::bytes}; }
+  TEGULA_DEVICE static SlabTile x_tile(Cursor at) { return {shared_memory() + stages_offset + at.stage * stage_bytes}; }
+  TEGULA_DEVICE static SlabTile dy_tile(Cursor at) { return {x_tile(at).base + SlabTile::bytes}; }
 
   /// Each half's dx takes the place of what only that half reads: the first's dy, and the second's x.
   TEGULA_DEVICE static HalfTile dx_tile(Cursor at, int half) {
@@ -173,10 +189,8 @@ struct Block {
   /// dB and dC leave as [columns / 64][dB, dC][half].
   TEGULA_DEVICE static HalfTile group_tile(Cursor at, int index) { return {x_tile(at).base + index * HalfTile::bytes}; }
 
-  TEGULA_DEVICE static StateTile<State> state_tile(Cursor at) { return {dy_tile(at).base + FrameTile::bytes}; }
-  TEGULA_DEVICE static StateTile<State> gradient_tile(Cursor at) {
-    return {state_tile(at).base + StateTile<State>::bytes};
-  }
+  TEGULA_DEVICE static EntryTile state_tile(Cursor at) { return {dy_tile(at).base + SlabTile::bytes}; }
+  TEGULA_DEVICE static EntryTile gradient_tile(Cursor at) { return {state_tile(at).base + EntryTile::bytes}; }
   TEGULA_DEVICE static FrameWeights weights(Cursor at) {
     return {shared_memory() + notes_offset + at.stage * notes_bytes};
   }
@@ -186,6 +200,14 @@ struct Block {
   TEGULA_DEVICE static TokenValues across(Cursor at) { return {weights(at).base + FrameWeights::bytes}; }
   TEGULA_DEVICE static TokenSums sums(Cursor at) { return {across(at).base + FrameWeights::vector_bytes}; }
   TEGULA_DEVICE static Turn turn(Cursor at) { return {sums(at).base + TokenSums::bytes}; }
+
+  // For float16 only. `peak` is room for the halves to find the run's scales.
+  TEGULA_DEVICE static Shared extents(Cursor at) { return turn(at).base + Turn::bytes; }
+  TEGULA_DEVICE static RunScales scales() { return load_shared<RunScales>(shared_memory() + scales_offset); }
+  TEGULA_DEVICE static void set_scales(RunScales scales) { store_shared(shared_memory() + scales_offset, scales); }
+  TEGULA_DEVICE static Shared peak(int index) {
+    return shared_memory() + scales_offset + sizeof(RunScales) + index * Peak<half_warps>::bytes;
+  }
 
  private:
   TEGULA_DEVICE static StageBarriers barriers(int index) {

@@ -124,6 +124,7 @@ struct FindCuts {
 };
 
 /// Adds up the parts of dB and dC, in the order of their heads. Threads go by items or by cuts, whichever are fewer.
+template <Half T>
 struct AddParts {
   BackwardProblem problem;
   Deal deal;
@@ -151,8 +152,8 @@ struct AddParts {
 
     const Part::Quad totals = add_up(item, first, last, quad);
     auto* pairs = column < columns ? place.in<uint32_t>(problem.dB) : place.in<uint32_t>(problem.dC);
-    store_global(pairs, pack<bf16>(totals[0], totals[1]));
-    if (place.channel + 8 < problem.state) store_global(pairs + 4, pack<bf16>(totals[2], totals[3]));
+    store_global(pairs, pack<T>(totals[0], totals[1]));
+    if (place.channel + 8 < problem.state) store_global(pairs + 4, pack<T>(totals[2], totals[3]));
   }
 
  private:

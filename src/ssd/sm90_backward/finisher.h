@@ -18,9 +18,8 @@ class Finisher {
   TEGULA_DEVICE void run() {
     Block::for_each_turn(Block::done(), [&](Cursor at, const Progress& progress) {
       if (progress.slabs_left == 0) return Block::finished()[at].arrive_warp();
-      const Place read = Block::turn(at).place();
-      const Place place{shuffle(read.row, 0), shuffle(read.token, 0), shuffle(read.head, 0), shuffle(read.channel, 0)};
-      const int frame = place.row * block_.frames.per_row + place.token / frame_tokens;
+      const Place place = Block::turn(at).uniform_place();
+      const int frame = block_.frame_of(place);
       prefetch_global(block_.frames.slopes_of(block_.problem, frame, place.head));
       add_slab(at, progress.slabs_left == 1);
       if (place.channel + slab_channels >= block_.problem.head_dim) finish_head(place, frame, progress);
@@ -55,6 +54,7 @@ class Finisher {
       dstep_[i] += value * decay[i];
       dskip_ += value;
     });
+    if constexpr (Block::scaled) scale_ = Block::scales().dots;
     if (ends_run) Block::group_freed()[{}].arrive_warp();
 
     // What arrives at a token counts for its decay and all before it.
@@ -99,6 +99,11 @@ class Finisher {
   TEGULA_DEVICE void finish_head(const Place& place, int frame, const Progress& run) {
     const BackwardProblem& problem = block_.problem;
     const LaneTokens slopes = load_global(block_.frames.slopes_of(problem, frame, place.head));
+    if constexpr (Block::scaled) {
+      TEGULA_UNROLL
+      for (int i = 0; i < lane_tokens; ++i) dstep_[i] *= scale_;
+      da_ *= scale_;
+    }
     HeadSums sums{.a = reduce_lanes(da_, Sum{}), .skip = reduce_lanes(dskip_, Sum{})};
     const auto write = [&](auto* ddt) {
       ddt += problem.ddt.offset(place.row, place.token + lane_token(0), place.head);
@@ -133,6 +138,7 @@ class Finisher {
   LaneTokens dstep_ = {};
   float da_ = 0;
   float dskip_ = 0;
+  float scale_ = 1;  // What the first two are still to be multiplied by.
 };
 
 }  // namespace tegula::ssd::sm90::backward

@@ -24,7 +24,7 @@ struct alignas(16) Place {
 
   template <class T>
   [[nodiscard]] TEGULA_DEVICE T* in(const View<4>& view) const {
-    return reinterpret_cast<T*>(view.at<bf16>(row, token, head, channel));
+    return reinterpret_cast<T*>(view.at<uint16_t>(row, token, head, channel));
   }
 };
 
@@ -94,14 +94,27 @@ TEGULA_DEVICE void store_lane_tokens(TokenValues target, LaneTokens values) {
 }
 
 /// x, dy, dx, B and C move in tiles of a whole frame, 64 columns at a time.
-using FrameTile = SharedTile<bf16, frame_tokens, slab_channels>;
-using FrameView = TmaView<FrameTile, 4>;
+template <Half T>
+using FrameTile = SharedTile<T, frame_tokens, slab_channels>;
+template <Half T>
+using FrameView = TmaView<FrameTile<T>, 4>;
 
-/// States and their gradients are rounded to bfloat16, and lie as [state][channel].
-template <int State>
-using StateTile = SharedTile<bf16, State, slab_channels>;
-template <int State>
-using StateView = TmaView<StateTile<State>, 4>;
+/// States and their gradients are rounded to the inputs' type, and lie as [state][channel].
+template <Half T, int State>
+using StateTile = SharedTile<T, State, slab_channels>;
+template <Half T, int State>
+using StateView = TmaView<StateTile<T, State>, 4>;
+
+/// For float16: what one of the two scans finds out about a slab of a run.
+struct alignas(8) Extent {
+  float tokens;       ///< A bound on x * d, or on dy.
+  float state_scale;  ///< What S, or dS, was divided by.
+};
+
+struct alignas(16) Extents {
+  Extent forward;
+  Extent backward;
+};
 
 /// The frames of each row that a pair of launches takes. Rounds go from the rows' ends to their starts, and share the
 /// workspace's entries for gradients.
@@ -116,6 +129,7 @@ struct Frames {
   int per_round;
   int most_runs;
   int head_slabs;
+  int state_parts;  ///< Launches of the main kernel, for some columns of the state each.
 
   // Where these hold, only a row's last frame, if it is short, has an entry in the workspace.
   bool states_in_dx;
@@ -131,6 +145,7 @@ struct Frames {
   float* carried;      ///< With several rounds: the gradient between two, for each scan.
   std::byte* weights;  ///< [frame][head], as is `slopes`.
   LaneTokens* slopes;  ///< The derivative of each step by its dt.
+  Extents* extents;    ///< [frame][most_runs][slab][state_parts]
 
   [[nodiscard]] TEGULA_DEVICE int runs_in(int frame) const {
     return most_runs == 1 ? 1 : shuffle(load_global(run_counts + frame), 0);
@@ -140,6 +155,12 @@ struct Frames {
   }
   [[nodiscard]] TEGULA_DEVICE std::byte* weights_of(const Problem& problem, int frame, int head) const {
     return weights + (int64_t{frame} * problem.heads + head) * FrameWeights::bytes;
+  }
+
+  /// `slab` is counted over all heads.
+  [[nodiscard]] TEGULA_DEVICE Extents* extents_of(const Problem& problem, int frame, int run, int slab,
+                                                  int part) const {
+    return extents + ((int64_t{frame} * most_runs + run) * problem.heads * head_slabs + slab) * state_parts + part;
   }
 
   /// This lane's.

@@ -10,7 +10,7 @@
 
 namespace tegula::ssd::sm90::backward {
 
-template <int State, int... Channels>
+template <Half T, int State, int... Channels>
 struct Gradients {
   static constexpr int threads = 3 * warpgroup_size;
 
@@ -18,11 +18,11 @@ struct Gradients {
   static constexpr int half_registers = State == 128 ? 240 : 216;
   static constexpr int feeder_registers = 504 - 2 * half_registers;
 
-  Block<State> block;
+  Block<T, State> block;
 
   TEGULA_DEVICE void operator()() const {
     const int warp = warp_index();
-    if (thread_index() == 0) Block<State>::init_barriers();
+    if (thread_index() == 0) Block<T, State>::init_barriers();
     if (thread_index() == warp_size) block.prefetch_descriptors();
     sync_block();
     wait_for_previous_grid();
@@ -36,7 +36,7 @@ struct Gradients {
       if (warp == 3) Finisher(block).run();
     } else {
       grow_registers<half_registers>();
-      GroupHalf<Block<State>, Channels...>(block, warp / warpgroup_warps - 1).run();
+      GroupHalf<Block<T, State>, Channels...>(block, warp / warpgroup_warps - 1).run();
     }
   }
 };

@@ -63,8 +63,13 @@ class SlabHalf {
   }
 
  private:
+  using T = typename Block::Element;
+  using HalfTile = typename Block::HalfTile;
+  using Factor = FactorOf<T>;
+  using Strip = StripOf<T>;
+  using Inputs = StripInputs<T>;
   using Slab = Accumulator<half_tokens, Channels, warpgroup_warps>;
-  using SlabFactor = FactorOf<Channels>;
+  using SlabFactor = FactorOf<T, Channels>;
 
   template <class Tile>
   TEGULA_DEVICE static auto filled(Tile tile) {
@@ -98,6 +103,18 @@ class SlabHalf {
   }
   [[nodiscard]] TEGULA_DEVICE PerToken steps() const { return per_row(values_of(Block::weights(at_).step(), which_)); }
 
+  // For float16: what the slab's states and the run's sums are divided by. All are 1 for bfloat16.
+  struct Scales {
+    float state = 1;
+    float gradient = 1;
+    RunScales run = {{1, 1}, 1};
+  };
+  [[nodiscard]] TEGULA_DEVICE Scales scales() const {
+    if constexpr (!Block::scaled) return {};
+    const auto extents = load_shared<Extents>(Block::extents(at_));
+    return {extents.forward.state_scale, extents.backward.state_scale, Block::scales()};
+  }
+
   // The decay from each of this lane's tokens to a later one of the frame.
   [[nodiscard]] TEGULA_DEVICE PerToken decays_to(int token) const {
     const auto later = load_shared<float>(Block::weights(at_).log_decay().at(token));
@@ -118,9 +135,9 @@ class SlabHalf {
   }
 
   // A strip of the dots with the other half, whose tokens are the columns, and those tokens' factors.
-  [[nodiscard]] TEGULA_DEVICE StripInputs cross_inputs(int index) const {
+  [[nodiscard]] TEGULA_DEVICE Inputs cross_inputs(int index) const {
     const auto factors = values_of(Block::across(at_), 1 - which_);
-    StripInputs inputs{.columns = factors.template per_column<mask_square>(index)};
+    Inputs inputs{.columns = factors.template per_column<mask_square>(index)};
     if (which_ == 0) {
       inputs.tile = Strips(cross_dots()).load(index);
     } else {
@@ -136,7 +153,8 @@ class SlabHalf {
     SlabFactor x;
     load_strips(x, own(Block::x_tile(at_)));
     PerToken intake = decays_to(frame_tokens - 1);
-    const PerToken step = steps();
+    const Scales scale = scales();
+    const PerToken step = steps() * (scale.gradient * inverse_of_scale(scale.run.group[0]));
     start_product(square, filled(HalfTile{which_ == 0 ? first_x : second_dy}),
                   transposed(filled(HalfTile{which_ == 0 ? second_dy : first_x})), false);
     for_each(intake, [&](Row row, float& value) { value *= step[row]; });
@@ -145,16 +163,17 @@ class SlabHalf {
     commit_products();
 
     const PerToken across = per_row(values_of(Block::across(at_), which_));
-    const StripInputs first = cross_inputs(0);
+    const PerToken scaled_across = across * inverse_of_scale(which_ == 0 ? scale.run.group[0] : scale.run.group[1]);
+    const Inputs first = cross_inputs(0);
     PerToken sums = {};
     Factor factor;
     wait_products(square, db_);
     const auto load = [&](int index) { return cross_inputs(index); };
-    for_each_strip(first, load, [&](int index, const StripInputs& inputs) {
+    for_each_strip(first, load, [&](int index, const Inputs& inputs) {
       generate_strip(factor, index, [&](Row row, Column column) {
         const float weighted = square(row, shifted<mask_square>(column, index)) * inputs.columns[column];
         sums[row] += weighted * inputs.tile(row, column);
-        return weighted * across[row];
+        return weighted * scaled_across[row];
       });
     });
 
@@ -176,12 +195,12 @@ class SlabHalf {
 
   // Adds x x dy^T within the half to ddots, sums W both ways, makes the mask dots * L, and starts B x dS^T.
   TEGULA_DEVICE void weigh_own(Factor& mask, Slab& dx, Square& products, PerToken& to_later) {
-    const auto load = [&](int index) -> StripInputs {
+    const auto load = [&](int index) -> Inputs {
       return {Strips(own_dots()).load(index), log_decays().template per_column<mask_square>(index)};
     };
     const PerToken earlier = per_row(log_decays());
     const PerToken step = steps();
-    StripInputs inputs = load(warp_);
+    Inputs inputs = load(warp_);
     const TokenSums sums = Block::sums(at_);
     wait_products(products, db_, dc_);
     store_diagonal(own(sums.to_itself()), diagonal_of(products));
@@ -225,7 +244,8 @@ class SlabHalf {
   TEGULA_DEVICE void find_dx(Slab& dx, Factor& mask) {
     SlabFactor x;
     load_strips(x, own(Block::x_tile(at_)));
-    const PerToken decay = decays_to(frame_tokens - 1);
+    const Scales scale = scales();
+    const PerToken decay = decays_to(frame_tokens - 1) * (scale.gradient * inverse_of_scale(scale.run.dots));
     PerToken to_end = {};
     sync_warp();
     wait_products(dx);
@@ -247,12 +267,12 @@ class SlabHalf {
   }
 
   TEGULA_DEVICE void make_cross_mask(Factor& mask) const {
-    const auto load = [&](int index) -> StripInputs {
+    const auto load = [&](int index) -> Inputs {
       return {Strips(cross_dots()).load(index),
               values_of(Block::across(at_), 1).template per_column<mask_square>(index)};
     };
     const PerToken to_middle = decays_to(half_tokens - 1);
-    for_each_strip(load(0), load, [&](int index, const StripInputs& inputs) {
+    for_each_strip(load(0), load, [&](int index, const Inputs& inputs) {
       generate_strip(mask, index,
                      [&](Row j, Column i) { return inputs.tile(j, i) * inputs.columns[i] * to_middle[j]; });
     });
@@ -260,7 +280,7 @@ class SlabHalf {
 
   // Leaves dy in registers.
   TEGULA_DEVICE void write_dx(Slab& dx, SlabFactor& dy, bool skips) const {
-    const PerToken step = steps();
+    const PerToken step = steps() * scales().run.dots;
     const float skip = skips ? load_shared<float>(Block::weights(at_).skip()) : 0;
     PerToken itself;
     load(itself, own(Block::diagonal_dots()));
@@ -287,12 +307,27 @@ class SlabHalf {
     for_each(decay, [](Row, float& value) { value = power_of_two(value); });
     start_product(slab, own(Block::c_tile()), state, false);
     commit_products();
-    scale_rows(dy, decay);
+    const Scales scale = scales();
+    const float to_sums = scale.state * inverse_of_scale(scale.run.dots);
+    PerToken from_start = {};
+    if constexpr (Block::scaled) {
+      // Under dC's scale, a head could vanish beside a larger one. Its ddt must not, and so takes dy as it came.
+      const PerToken factor = decay * (scale.state * inverse_of_scale(scale.run.group[1]));
+      wait_products(slab);
+      generate(dy, [&](Row row, Column column) {
+        from_start[row] += slab(row, column) * dy(row, column);
+        return dy(row, column) * factor[row];
+      });
+      for_each(from_start, [&](Row row, float& sum) { sum *= decay[row] * to_sums; });
+    } else {
+      scale_rows(dy, decay);
+    }
     start_product(dc_, dy, transposed(state));
     commit_products();
-    PerToken from_start = {};
-    wait_products<1>(slab);
-    for_each(slab, [&](Row row, Column column, float value) { from_start[row] += value * dy(row, column); });
+    if constexpr (!Block::scaled) {
+      wait_products<1>(slab);
+      for_each(slab, [&](Row row, Column column, float value) { from_start[row] += value * dy(row, column); });
+    }
 
     // The second half has one mask fewer to make, so it takes S . dS, as the trace of a product.
     if (which_ == 1) {
@@ -304,7 +339,7 @@ class SlabHalf {
       }
       commit_products();
       wait_products(square);
-      store_diagonal(Block::sums(at_).start_to_end(), diagonal_of(square));
+      store_diagonal(Block::sums(at_).start_to_end(), diagonal_of(square) * (to_sums * scale.gradient));
     }
     write_sums(Block::sums(at_).from_start(), from_start, true);
     wait_products(dc_);

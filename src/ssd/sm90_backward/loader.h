@@ -18,7 +18,7 @@ class Loader {
       task += item.heads + deal.gap();
       const int runs = block_.frames.runs_in(item.frame);
       for (int number = 0; number < runs; ++number) {
-        load_run(item, load_global(&block_.frames.listed(item.frame, number)->run), number == runs - 1 && task >= end);
+        load_run(item, number, number == runs - 1 && task >= end);
       }
     }
   }
@@ -51,12 +51,13 @@ class Loader {
             .slot = heads == deal.item_tasks ? no_part : slot};
   }
 
-  TEGULA_DEVICE void load_run(const Item& item, const FrameRun& run, bool is_last) {
+  TEGULA_DEVICE void load_run(const Item& item, int number, bool is_last) {
+    const FrameRun run = load_global(&block_.frames.listed(item.frame, number)->run);
     const int slabs = item.heads * block_.frames.head_slabs;
     Place place{item.row, item.token, item.first_head, 0};
     if (has_begun_ && elect_lane()) prefetch_start(item, place, run);
     has_begun_ = true;
-    load_group(item, place, {run.begin, run.end, slabs});
+    load_group(item, {place.row, place.token, place.head, number}, {run.begin, run.end, slabs});
     TEGULA_NO_UNROLL
     for (int left = slabs; left >= 0; --left, at_.advance(Block::stages)) {
       if (left == 0) place = {item.row, item.token, item.group, item.slot};
@@ -68,7 +69,7 @@ class Loader {
       Block::finished().wait_previous_turn(at_);
       if (elect_lane()) {
         Block::turn(at_).write(place, {run.begin, run.end, left, is_last && left == 0 ? 1 : 0});
-        left == 0 ? Block::noted()[at_].arrive() : load_weights(item.frame, place.head);
+        left == 0 ? Block::noted()[at_].arrive() : load_weights(item.frame, number, place);
       }
       place.channel += slab_channels;
       if (place.channel >= block_.problem.head_dim) place = {item.row, item.token, place.head + 1, 0};
@@ -78,7 +79,7 @@ class Loader {
   // Calls `move(tile, view, corner)` for a slab's state and its gradient.
   template <class Move>
   TEGULA_DEVICE void for_each_state(const Place& place, const FrameRun& run, Move move) const {
-    const auto visit = [&](StateTile<Block::state> tile, int entry, int half) {
+    const auto visit = [&](typename Block::EntryTile tile, int entry, int half) {
       const bool in_dx = entry == entry_in_dx;
       const int corner[] = {in_dx ? place.row : entry, in_dx ? place.token + half * half_tokens : 0, place.head,
                             place.channel};
@@ -101,17 +102,21 @@ class Loader {
     tma_load(Block::dy_tile(at_), block_.dy, corner, Block::loaded()[at_]);
   }
 
-  TEGULA_DEVICE void load_weights(int frame, int head) const {
+  TEGULA_DEVICE void load_weights(int frame, int run, const Place& place) const {
     const Barrier noted = Block::noted()[at_];
     fence_shared_for_async();  // For the finisher's loads, on its behalf.
-    noted.arrive_and_expect(FrameWeights::bytes);
-    bulk_load(Block::weights(at_).base, block_.frames.weights_of(block_.problem, frame, head), FrameWeights::bytes,
-              noted);
+    noted.arrive_and_expect(FrameWeights::bytes + Block::extents_bytes);
+    bulk_load(Block::weights(at_).base, block_.frames.weights_of(block_.problem, frame, place.head),
+              FrameWeights::bytes, noted);
+    if constexpr (Block::scaled) {
+      const Extents* extents = block_.extents_of(frame, run, place.head, place.channel / slab_channels);
+      bulk_load(Block::extents(at_), extents, sizeof(Extents), noted);
+    }
   }
 
   // There is no room for these until the run before has ended, and then the halves wait for them.
   TEGULA_DEVICE void prefetch_start(const Item& item, const Place& place, const FrameRun& run) const {
-    for (int column = 0; column < Block::state; column += FrameTile::columns) {
+    for (int column = 0; column < Block::state; column += Block::SlabTile::columns) {
       tma_prefetch(block_.B, {item.row, item.token, item.group, column});
       tma_prefetch(block_.C, {item.row, item.token, item.group, column});
     }

@@ -79,7 +79,10 @@ inline ScanShape fastest_scans(const Problem& problem, const Frames& frames, Rou
   const int longest = round.first + round.frames == frames.per_row ? frames.per_row : round.frames;
   const int both = round.first + round.frames == frames.per_row ? frames.per_row + round.frames : round.frames;
   const auto time = [&](const ScanShape& shape) {
-    if (shape.columns > tile_columns(problem)) return std::numeric_limits<double>::infinity();
+    // In float16, a tile of a state has one scale, which one block must find.
+    const int fewest_columns = problem.x.dtype == DType::f16 ? tile_columns(problem) : 0;
+    if (shape.columns > tile_columns(problem) || shape.columns < fewest_columns)
+      return std::numeric_limits<double>::infinity();
     const int64_t units = int64_t{problem.batch} * problem.groups *
                           ceil_div(problem.heads / problem.groups * frames.head_slabs, shape.width);
     const int64_t work = units * padded_state(problem) / shape.columns * both;

@@ -13,8 +13,7 @@ class Storer {
 
   TEGULA_DEVICE void run() const {
     Block::for_each_turn(Block::weighed(), [&](Cursor at, const Progress& progress) {
-      const Place read = Block::turn(at).place();
-      const Place place{shuffle(read.row, 0), shuffle(read.token, 0), shuffle(read.head, 0), shuffle(read.channel, 0)};
+      const Place place = Block::turn(at).uniform_place();
       const bool is_slab = progress.slabs_left > 0;
       const bool is_plain = is_slab && !progress.shares_frame(block_.problem.length - place.token);
       Block::done().wait(at);
@@ -34,6 +33,9 @@ class Storer {
   }
 
  private:
+  using T = typename Block::Element;
+  using HalfTile = typename Block::HalfTile;
+
   TEGULA_DEVICE void store_tiles(Cursor at, const Place& place, const Progress& progress) const {
     const bool is_slab = progress.slabs_left > 0;
     TEGULA_NO_UNROLL
@@ -62,15 +64,15 @@ class Storer {
     if (begin > 0 || (end < half_tokens && corner.token + end < problem.length)) {
       const View<4>& view = output == 0 ? problem.dx : output == 1 ? problem.dB : problem.dC;
       const int columns = (output == 0 ? problem.head_dim : problem.state) - corner.channel;
-      store_rows({corner.in<bf16>(view), view.strides[1], smaller(end, int{half_tokens}), columns}, tile,
-                 larger(begin, 0), adds);
+      store_rows({corner.in<T>(view), view.strides[1], smaller(end, int{half_tokens}), columns}, tile, larger(begin, 0),
+                 adds);
     } else {
       store_whole(output, corner, tile);
     }
   }
 
   // The window's rows are aligned to 16 bytes, and a multiple of that long.
-  TEGULA_DEVICE static void store_rows(Window<bf16> target, HalfTile tile, int first_row, bool adds) {
+  TEGULA_DEVICE static void store_rows(Window<T> target, HalfTile tile, int first_row, bool adds) {
     using Piece = Vector<uint32_t, 4>;
     constexpr int row_pieces = HalfTile::columns / 8;
     const int column = lane_index() % row_pieces * 8;
@@ -83,9 +85,9 @@ class Storer {
         const Piece old = load_global(address);
         TEGULA_UNROLL
         for (int i = 0; i < 4; ++i) {
-          const FloatPair a = unpack<bf16>(old[i]);
-          const FloatPair b = unpack<bf16>(piece[i]);
-          piece[i] = pack<bf16>(a.first + b.first, a.second + b.second);
+          const FloatPair a = unpack<T>(old[i]);
+          const FloatPair b = unpack<T>(piece[i]);
+          piece[i] = pack<T>(a.first + b.first, a.second + b.second);
         }
       }
       store_global(address, piece);

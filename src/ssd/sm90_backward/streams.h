@@ -6,8 +6,6 @@
 
 namespace tegula::ssd::sm90::backward {
 
-using Eight = Vector<bf16, 8>;
-
 /// Numbers the runs of eight neighbours in a tensor of [row, token, head or group, channel], in the order of its axes.
 TEGULA_DEVICE Place place_of(int64_t index, int length, int heads, int channels) {
   const int token_places = heads * (channels / 8);
@@ -53,7 +51,10 @@ struct Both {
 };
 
 /// Writes dz, and replaces the output before the gate with its gradient.
+template <Half T>
 struct Gate {
+  using Eight = Vector<T, 8>;
+
   BackwardProblem problem;
   View<4> y;
 
@@ -72,8 +73,8 @@ struct Gate {
     for (int i = 0; i < 8; ++i) {
       const float z = to_float(zs[i]);
       const float open = sigmoid(z);
-      dy[i] = from_float<bf16>(to_float(douts[i]) * z * open);
-      dz[i] = from_float<bf16>(to_float(douts[i]) * to_float(ys[i]) * open * (1 + z * (1 - open)));
+      dy[i] = from_float<T>(to_float(douts[i]) * z * open);
+      dz[i] = from_float<T>(to_float(douts[i]) * to_float(ys[i]) * open * (1 + z * (1 - open)));
     }
     store_global(place.in<Eight>(y), dy);
     store_global(place.in<Eight>(problem.dz), dz);
@@ -81,7 +82,10 @@ struct Gate {
 };
 
 /// For a D with a value for each channel: adds D * dy to dx, and sums x * dy over each frame.
+template <Half T>
 struct ChannelSkips {
+  using Eight = Vector<T, 8>;
+
   BackwardProblem problem;
   int row_frames;
   float* sums;  ///< [frame][channel][head]
@@ -106,7 +110,7 @@ struct ChannelSkips {
       TEGULA_UNROLL
       for (int i = 0; i < 8; ++i) {
         totals[i] += to_float(x[i]) * to_float(dy[i]);
-        dx[i] = from_float<bf16>(to_float(dx[i]) + skips[i] * to_float(dy[i]));
+        dx[i] = from_float<T>(to_float(dx[i]) + skips[i] * to_float(dy[i]));
       }
       store_global(place.in<Eight>(problem.dx), dx);
     }

@@ -1,20 +1,19 @@
 // The register tiles of the main kernel, whose rows are the 64 tokens of a half, and small operations on them.
 #pragma once
 
-#include "tegula/math/split_factor.h"
 #include "tegula/tile/strips.h"
 
-#include "ssd/sm90_backward/frames.h"
+#include "ssd/sm90_backward/scales.h"
 
 namespace tegula::ssd::sm90::backward {
 
 constexpr int strips = half_tokens / mask_square;
 
 using Square = Accumulator<half_tokens, half_tokens, warpgroup_warps>;
-template <int Columns>
-using FactorOf = Operand<bf16, half_tokens, Columns, warpgroup_warps>;
-using Factor = FactorOf<half_tokens>;
-using Strip = FactorOf<mask_square>;
+template <Half T, int Columns = half_tokens>
+using FactorOf = Operand<T, half_tokens, Columns, warpgroup_warps>;
+template <Half T>
+using StripOf = FactorOf<T, mask_square>;
 using PerToken = PerRow<half_tokens, warpgroup_warps>;
 
 template <class Tile>
@@ -61,8 +60,9 @@ TEGULA_DEVICE PerToken per_row(TokenValues values) {
 }
 
 /// What goes with 16 columns of a square.
+template <Half T>
 struct StripInputs {
-  Strip tile;
+  StripOf<T> tile;
   PerColumn<mask_square> columns;
 };
 
@@ -78,42 +78,52 @@ TEGULA_DEVICE void for_each_strip(Inputs next, Load load, Visit visit) {
   }
 }
 
-template <int Columns>
-TEGULA_DEVICE void set_strip(FactorOf<Columns>& factor, int index, const Strip& strip) {
+template <Half T, int Columns>
+TEGULA_DEVICE void set_strip(FactorOf<T, Columns>& factor, int index, const StripOf<T>& strip) {
   TEGULA_UNROLL
   for (int word = 0; word < 4; ++word) factor.values[0][4 * index + word] = strip.values[0][word];
 }
 
-template <class Element>
-TEGULA_DEVICE void generate_strip(Factor& factor, int index, Element element) {
-  Strip strip;
+template <Half T, class Element>
+TEGULA_DEVICE void generate_strip(FactorOf<T>& factor, int index, Element element) {
+  StripOf<T> strip;
   generate(strip, element);
   set_strip(factor, index, strip);
 }
 
-template <int Columns, class Tile>
-TEGULA_DEVICE void load_strips(FactorOf<Columns>& factor, Tile tile) {
+template <Half T, int Columns, class Tile>
+TEGULA_DEVICE void load_strips(FactorOf<T, Columns>& factor, Tile tile) {
   TEGULA_UNROLL
   for (int index = 0; index < Columns / mask_square; ++index) set_strip(factor, index, Strips(tile).load(index));
 }
 
-template <class Tile>
-TEGULA_DEVICE void store_strips(Tile tile, const Factor& factor) {
+template <Half T, class Tile>
+TEGULA_DEVICE void store_strips(Tile tile, const FactorOf<T>& factor) {
   TEGULA_UNROLL
   for (int index = 0; index < strips; ++index) {
-    Strip strip;
+    StripOf<T> strip;
     TEGULA_UNROLL
     for (int word = 0; word < 4; ++word) strip.values[0][word] = factor.values[0][4 * index + word];
     Strips(tile).store(index, strip);
   }
 }
 
-template <int Columns>
-TEGULA_DEVICE void scale_rows(FactorOf<Columns>& factor, const PerToken& scales) {
-  FactorOf<Columns>::template for_each<2>([&](Row row, Column column) {
-    uint32_t& pair = factor.values[0][FactorOf<Columns>::index(row, column) / 2];
-    pair = SplitFactor<bf16>::of(scales[row], scales[row]).times(pair);
+template <Half T, int Columns>
+TEGULA_DEVICE void scale_rows(FactorOf<T, Columns>& factor, const PerToken& scales) {
+  FactorOf<T, Columns>::template for_each<2>([&](Row row, Column column) {
+    uint32_t& pair = factor.values[0][FactorOf<T, Columns>::index(row, column) / 2];
+    pair = PairFactor<T>::of(scales[row], scales[row]).times(pair);
   });
+}
+
+TEGULA_DEVICE PerToken operator*(PerToken values, float factor) {
+  for_each(values, [&](Row, float& value) { value *= factor; });
+  return values;
+}
+
+template <int Columns>
+TEGULA_DEVICE void scale_all(Accumulator<half_tokens, Columns, warpgroup_warps>& tile, float factor) {
+  for_each(tile, [&](Row, Column, float& value) { value *= factor; });
 }
 
 }  // namespace tegula::ssd::sm90::backward
