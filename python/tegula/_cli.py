@@ -49,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     source = timing.add_mutually_exclusive_group()
     source.add_argument("--models", action="store_true", help="time patched transformers models, not operations")
     source.add_argument("--sweep", type=int, metavar="N", help="time N random problems; rank them by time over floor")
+    source.add_argument("--shapes", action="store_true", help="time real models' shapes; rank them against tuned rows")
     timing.add_argument("--seed", type=int, default=0, help="of the sweep")
     timing.add_argument(
         "--interface", action="append", choices=bench.INTERFACES, help="of the sweep; may repeat (default: all)"
@@ -114,7 +115,12 @@ def _bench(options: argparse.Namespace) -> int:
         if getattr(options, option) and importlib.util.find_spec(package) is None:
             print(f"tegula bench: --{option} needs {package}; run `pip install {package}`", file=sys.stderr)
             return 2
-    if options.sweep is None:
+    if options.shapes and options.device.type == "cpu":
+        print("tegula bench: --shapes needs a GPU, found the CPU; `--sweep N` runs on both", file=sys.stderr)
+        return 2
+    if options.shapes:
+        rows = bench.select(bench.shapes(options.device), *options.patterns)
+    elif options.sweep is None:
         rows = bench.rows(options.device, *options.patterns, models=options.models)
     else:
         interfaces = ["python"] if options.kernel else options.interface or bench.INTERFACES
@@ -127,8 +133,8 @@ def _bench(options: argparse.Namespace) -> int:
         return 0
 
     results = bench.run(rows, options.device, kernel=options.kernel, peers=options.peers and options.sweep is None)
-    if options.sweep:
-        results.sort(key=lambda result: result.floor_us / result.us if result.us else 0)
+    if options.sweep or options.shapes:
+        results.sort(key=lambda result: result.distance, reverse=True)
     if options.json:
         print(bench.to_json(results, options.device))
     else:

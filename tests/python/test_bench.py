@@ -124,3 +124,23 @@ def test_only_real_packages_are_peers():
     assert bench.import_peer("json") is json
     assert bench.import_peer("no_such_package") is None
     assert bench.import_peer("tegula.compat.flash_mla") is None
+
+
+def test_a_real_shape_is_held_against_a_tuned_row_of_about_its_work():
+    tuned = {row.name: row.work for row in bench.rows("cuda")}
+    shapes = bench.shapes("cuda")
+    assert {row.name[:3] for row in shapes} == {"mla", "ssd"}
+    for row in shapes:
+        assert row.neighbour.work == tuned[row.neighbour.name], row.name
+        assert 1 / 5 < row.work.read / row.neighbour.work.read < 5, row.name
+
+
+def test_a_neighbour_is_timed_once_and_sets_the_scale():
+    made = []
+    tuned = Row("op/tuned", Work(read=10**9, written=0), lambda: made.append(1), lambda _: lambda: None)
+    real = Row("op/real", Work(read=10**9, written=0), lambda: 0, lambda _: lambda: None, neighbour=tuned)
+    first, second = bench.run([real, real], "cpu")
+    assert made == [1]
+    assert first.neighbour is second.neighbour
+    result = Result("op/real", 60, 10, {}, {}, neighbour=Result("op/tuned", 8, 2, {}, {}))
+    assert bench.table([result]).split()[-1] == "1.50"

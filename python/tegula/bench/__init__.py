@@ -7,7 +7,7 @@ from tegula.bench._interfaces import INTERFACES, through
 from tegula.bench._limits import Limits, limits
 from tegula.bench._plot import plot
 from tegula.bench._report import table, to_json
-from tegula.bench._row import Call, Row, Work, import_peer, rows, select
+from tegula.bench._row import Call, Row, Work, import_peer, rows, select, shapes
 from tegula.bench._run import Result, measure, run
 from tegula.bench._sweep import TYPE_NAMES, Dice, sweep
 from tegula.bench._timing import time_calls
@@ -30,6 +30,7 @@ __all__ = [
     "rows",
     "run",
     "select",
+    "shapes",
     "sweep",
     "table",
     "through",

@@ -36,6 +36,8 @@ def table(results: Sequence[Result]) -> str:
         _add_column(lines, "host us", [result.host_us for result in results])
     if any(result.tokens for result in results):
         _add_column(lines, "tegula tokens/s", [1e6 * r.tokens / r.us if r.tokens and r.us else None for r in results])
+    if any(result.neighbour for result in results):
+        _add_column(lines, "vs neighbour", [result.distance for result in results], ".2f")
 
     notes = [
         f"{operation}: {statistics.geometric_mean(ratios):.2f}x the fastest peer (geometric mean of {len(ratios)})"
@@ -57,8 +59,8 @@ def to_json(results: Sequence[Result], device: torch.device | str) -> str:
     return json.dumps(record, indent=2)
 
 
-def _add_column(lines: list[list[str]], title: str, values: Sequence[float | None]) -> None:
-    for line, cell in zip(lines, [title, *("-" if x is None else f"{x:.0f}" for x in values)], strict=True):
+def _add_column(lines: list[list[str]], title: str, values: Sequence[float | None], form: str = ".0f") -> None:
+    for line, cell in zip(lines, [title, *("-" if x is None else format(x, form) for x in values)], strict=True):
         line.append(cell)
 
 

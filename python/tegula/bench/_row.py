@@ -53,6 +53,8 @@ class Row:
     """Like `prepare`, for the same call through `tegula.compat`."""
     shows_host: bool = False
     """Whether to time, on a GPU, how long the host takes to queue an eager call."""
+    neighbour: "Row | None" = None
+    """A tuned row of about the same work, to hold this one against."""
 
 
 def import_peer(name: str) -> ModuleType | None:
@@ -83,6 +85,16 @@ def rows(device: torch.device | str, *patterns: str, models: bool = False) -> li
             for row in module.rows(torch.device(device))
         ]
     return select(found, *patterns)
+
+
+def shapes(device: torch.device | str) -> list[Row]:
+    """List real models' shapes, each with its `neighbour`."""
+    return [
+        replace(row, name=f"{name}/{row.name}", neighbour=replace(tuned, name=f"{name}/{tuned.name}"))
+        for name, module in operation_modules().items()
+        if hasattr(module, "shapes")
+        for row, tuned in module.shapes(torch.device(device))
+    ]
 
 
 def select(found: Iterable[Row], *patterns: str) -> list[Row]:

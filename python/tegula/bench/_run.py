@@ -1,9 +1,10 @@
 """Measures rows."""
 
 import functools
+import math
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -27,6 +28,14 @@ class Result:
     """Peak GPU memory, by title, for the rows that show it."""
     tokens: int | None = None
     host_us: float | None = None
+    neighbour: "Result | None" = None
+
+    @property
+    def distance(self) -> float:
+        """The time over the floor; with a neighbour, as a multiple of its own. Infinite if the call failed."""
+        if self.us is None:
+            return math.inf
+        return self.us / self.floor_us / (self.neighbour.distance if self.neighbour else 1)
 
 
 def measure(row: Row, device: torch.device | str, *, kernel: str | None = None, peers: bool = True) -> Result:
@@ -71,9 +80,14 @@ def run(
     """Time each row, with a line of progress on standard error."""
     rows = list(rows)
     results = []
+    neighbours: dict[str, Result] = {}
     for number, row in enumerate(rows, 1):
         print(f"[{number}/{len(rows)}] {row.name} ... ", end="", file=sys.stderr, flush=True)
         result = measure(row, device, kernel=kernel, peers=peers)
+        if tuned := row.neighbour:
+            if tuned.name not in neighbours:
+                neighbours[tuned.name] = measure(tuned, device, peers=False)
+            result = replace(result, neighbour=neighbours[tuned.name])
         print("failed" if result.us is None else f"{result.us:.1f} us", file=sys.stderr)
         results.append(result)
     return results

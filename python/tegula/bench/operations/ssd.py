@@ -5,6 +5,7 @@ A training row is the forward and the backward pass.
 
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -86,6 +87,8 @@ MODELS = [
     (24, 64, 128, 1), (48, 64, 128, 1), (80, 64, 128, 1), (128, 64, 128, 1), (48, 32, 128, 1), (128, 64, 128, 8),
     (256, 64, 256, 8), (128, 80, 128, 8), (64, 64, 128, 8), (32, 128, 256, 1), (32, 128, 256, 2), (80, 64, 64, 1),
 ]  # fmt: skip
+# A state of 96, and a group for each head.
+RARE_MODELS = [(128, 64, 96, 1), (32, 64, 128, 32)]
 
 # Sixty-four sequences of 32,768 tokens in all, from a few tokens to several thousand.
 PACKED_LENGTHS = [7, 100, 33, 950, 260, 18, 2600, 128] * 8
@@ -232,15 +235,38 @@ def _chunked_scan(dtype: torch.dtype, inputs: Inputs) -> Call:
     return call
 
 
+def _share(model: tuple[int, int, int, int], ranks: int, dtype: torch.dtype) -> Shape:
+    """One token of a model, as one rank's share under tensor parallelism."""
+    heads, head_dim, state, groups = model
+    return Shape(1, 1, heads // ranks, head_dim, state, max(groups // ranks, 1), dtype)
+
+
 def draw_model(dice: Dice) -> Shape:
-    """One token of a real model, whole or as one rank's share under tensor parallelism."""
-    heads, head_dim, state, groups = dice.choice(MODELS)
-    ranks = dice.choice([1, 1, 2, 4, 8])
-    return Shape(1, 1, heads // ranks, head_dim, state, max(groups // ranks, 1), dice.dtype())
+    return _share(dice.choice(MODELS), dice.choice([1, 1, 2, 4, 8]), dice.dtype())
 
 
 def describe(shape: Shape) -> str:
     return f"{TYPE_NAMES[shape.dtype]} h{shape.heads}x{shape.head_dim} state{shape.state} g{shape.groups}"
+
+
+def shapes(device: torch.device) -> Iterator[tuple[Row, Row]]:
+    """Each model, with as many tokens as give it the bytes of a small tuned row, and of a large one of its state."""
+    tuned = {(shape.batch, shape.length, shape.state): (name, shape) for name, shape, *_ in GPU_TRAINING}
+    large = {64: tuned[4, 4096, 64], 128: tuned[8, 4096, 128], 256: tuned[2, 8192, 256]}
+    forms = [(1, torch.bfloat16), (8, torch.bfloat16), (1, torch.float16), (1, torch.float32)]
+    for model, (ranks, dtype) in itertools.product(MODELS + RARE_MODELS, forms):
+        real = _share(model, ranks, dtype)
+        neighbours = [large.get(real.state, large[128])]
+        if dtype == torch.bfloat16:
+            neighbours.append(tuned[1, 2048, 128])
+            step = GPU_STEPS[1][1]
+            batch = round(step.state_values(step.batch) / real.state_values(1))
+            row = _step_row(device, torch.float32, real._replace(batch=batch))
+            yield replace(row, name=f"step {describe(real)} {batch}"), _step_row(device, torch.float32, step)
+        for (name, shape), make in itertools.product(neighbours, (_scan_row, _training_row)):
+            length = sum(shape.token_bytes()) // (shape.batch * sum(real.token_bytes()))
+            row = make(device, describe(real), real._replace(batch=shape.batch, length=length))
+            yield row, make(device, name, shape)
 
 
 def draw(device: torch.device, dice: Dice, most_bytes: int) -> Row:
