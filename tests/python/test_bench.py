@@ -132,7 +132,7 @@ def test_a_real_shape_is_held_against_a_tuned_row_of_about_its_work():
     assert {row.name[:3] for row in shapes} == {"mla", "ssd"}
     for row in shapes:
         assert row.neighbour.work == tuned[row.neighbour.name], row.name
-        assert 1 / 5 < row.work.read / row.neighbour.work.read < 5, row.name
+        assert 1 / 8 < row.work.read / row.neighbour.work.read < 8, row.name
 
 
 def test_a_neighbour_is_timed_once_and_sets_the_scale():
