@@ -54,6 +54,21 @@ def test_convolution(backend, seed):
         check_gradients(ours, partial(outputs, conv.causal_conv), case, ["x", "weight", "bias", "initial_states"], 2)
 
 
+@pytest.mark.parametrize("slotted", [[], ["initial_slots"], ["final_slots"], ["initial_slots", "final_slots"]], ids=str)
+def test_rows_without_tokens_under_seq_idx(backend, slotted):
+    draw = Draw(backend, 0)
+    packing = {"seq_idx": draw.indices([[], []])} | dict.fromkeys(slotted, draw.indices([1, 0]))
+    case = draw.recurrence(2, 0) | packing
+    ssd_cases.check(backend, case | {"initial_states": draw.states(case, 2), "final_states": draw.states(case, 2)})
+
+    case = draw.convolution(2, 0) | packing
+    shape = (2, len(case["weight"]), case["weight"].shape[1] - 1)
+    case |= {name: draw.normal(*shape, dtype=torch.float32) for name in ("initial_states", "final_states")}
+    exact = in_float64(case)
+    tegula.causal_conv(**case), conv.causal_conv(**exact)
+    assert torch.equal(case["final_states"].cpu(), exact["final_states"].float())
+
+
 @seeds(16)
 def test_convolution_step(backend, seed):
     draw = Draw(backend, seed)

@@ -4,11 +4,12 @@ Autograd through the scan defines its gradients.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from itertools import groupby, pairwise
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+from tegula.reference._sequences import pieces, state_of
 
 
 def _step_sizes(dt: Tensor, dt_bias: Tensor | None, dt_softplus: bool) -> Tensor:
@@ -20,30 +21,6 @@ def _skip_and_gate(y: Tensor, x: Tensor, D: Tensor | None, z: Tensor | None) -> 
     if D is not None:
         y = y + (D if D.dim() > 1 else D[:, None]).double() * x.double()
     return y if z is None else y * z.double() * torch.sigmoid(z.double())
-
-
-def _slot(states: Tensor | None, slots: Tensor | None, entry: int | None, pad_slot: int) -> Tensor | None:
-    """The state that an entry names, as a view of its pool."""
-    if states is None or entry is None or not 0 <= entry < len(states if slots is None else slots):
-        return None
-    if slots is None:
-        return states[entry]
-    slot = int(slots[entry])
-    return states[slot] if 0 <= slot < len(states) and slot != pad_slot else None
-
-
-def _sequences(row: int, length: int, cu_seqlens: Tensor | None, labels: Tensor | None) -> Iterator[tuple[range, int]]:
-    """The tokens and the number of each sequence of a row."""
-    if cu_seqlens is not None:
-        for number, (begin, end) in enumerate(pairwise([0, *cu_seqlens.tolist(), length]), start=-1):
-            yield range(begin, end), number
-    elif labels is not None:
-        end = 0
-        for label, run in groupby(labels.tolist()):
-            begin, end = end, end + len(list(run))
-            yield range(begin, end), label
-    else:
-        yield range(length), row
 
 
 def ssd_scan(
@@ -87,30 +64,20 @@ def ssd_scan(
 
     saves: dict[int, list[Tensor]] = {}
     for entry, position in enumerate([] if save_positions is None else save_positions.tolist()):
-        if (target := _slot(saved_states, saved_slots, entry, pad_slot)) is not None:
+        if (target := state_of(saved_states, saved_slots, entry, pad_slot)) is not None:
             saves.setdefault(position, []).append(target)
 
-    for row in range(batch):
-        labels = None if seq_idx is None or length == 0 else seq_idx.reshape(batch, length)[row]
-        for tokens, number in _sequences(row, length, cu_seqlens, labels):
-            first: int | None = number
-            last: int | None = number
-            if seq_idx is not None and initial_slots is None:
-                first = row if tokens.start == 0 else None
-            if seq_idx is not None and final_slots is None:
-                last = row if tokens.stop == length else None
-
-            source = _slot(initial_states, initial_slots, first, pad_slot)
-            state = steps.new_zeros(groups, rows, size)
-            if source is not None:
-                state = state + source.reshape(state.shape)
-            for token in range(row * length + tokens.start, row * length + tokens.stop):
-                state = (state * decays[token]).addcmul_(inputs[token], B_rows[token])
-                y.append(state @ C_columns[token])
-                for target in saves.get(token, ()):
-                    target.copy_(state.view(target.shape))
-            if (target := _slot(final_states, final_slots, last, pad_slot)) is not None:
+    for row, begin, end, first, last, _ in pieces(batch, length, cu_seqlens, seq_idx, initial_slots, final_slots):
+        state = steps.new_zeros(groups, rows, size)
+        if (source := state_of(initial_states, initial_slots, first, pad_slot)) is not None:
+            state = state + source.reshape(state.shape)
+        for token in range(row * length + begin, row * length + end):
+            state = (state * decays[token]).addcmul_(inputs[token], B_rows[token])
+            y.append(state @ C_columns[token])
+            for target in saves.get(token, ()):
                 target.copy_(state.view(target.shape))
+        if (target := state_of(final_states, final_slots, last, pad_slot)) is not None:
+            target.copy_(state.view(target.shape))
     return _skip_and_gate(torch.stack(y).view(x.shape) if y else x.double(), x, D, z)
 
 
@@ -153,12 +120,12 @@ def ssd_step(
     is_padding = torch.zeros(batch, 1, 1, 1, dtype=torch.bool, device=x.device)
 
     for row in range(batch):
-        source = _slot(pool, slots, row, pad_slot)
+        source = state_of(pool, slots, row, pad_slot)
         targets: list[Tensor | None] = [None] * tokens
         if write_slots is not None and write_slots.dim() == 2:
-            targets = [_slot(pool, write_slots[row], token, pad_slot) for token in range(tokens)]
+            targets = [state_of(pool, write_slots[row], token, pad_slot) for token in range(tokens)]
         else:
-            targets[-1] = _slot(pool, slots if write_slots is None else write_slots, row, pad_slot)
+            targets[-1] = state_of(pool, slots if write_slots is None else write_slots, row, pad_slot)
         is_padding[row] = all(slot is None for slot in [source, *targets])
         current = 0.0 if source is None else source.double()
         for token, target in enumerate(targets):
