@@ -24,8 +24,8 @@ bench: library
 
 test: $(VENV)/run.stamp $(VENV)/test.stamp
 	$(call configure,ON)
-	cmake --build build
-	ctest --test-dir build --output-on-failure
+	cmake --build $(BUILD)
+	ctest --test-dir $(BUILD) --output-on-failure
 	pytest
 
 # Without an AMD GPU or ROCm: builds for all three chips with Debian's clang, checks their code, and emulates each.
@@ -75,11 +75,12 @@ test-sanitized: $(VENV)/run.stamp $(VENV)/test.stamp
 		pytest --capture=sys -k 'not emulated' $(wildcard $(patsubst %,tests/python/test_%*.py,conv cpu layout mixer mla norm ssd))
 
 # On an NVIDIA GPU: every kernel under the four tools of compute-sanitizer. racecheck needs a build of its own.
-SANITIZE = python tests/python/sanitize.py --sanitizer $(VENV)/lib/*/site-packages/nvidia/cu13/bin/compute-sanitizer
-test-gpu-sanitized: $(VENV)/test.stamp $(VENV)/sanitizer.stamp
-	$(MAKE) library BUILD=build-racecheck CMAKE_ARGS='$(CMAKE_ARGS) -DTEGULA_RACECHECK=ON'
-	$(SANITIZE) --tool racecheck; races=$$?; $(MAKE) library && exit $$races
-	$(SANITIZE) --tool memcheck --tool initcheck --tool synccheck
+test-gpu-sanitized: $(VENV)/run.stamp $(VENV)/test.stamp $(VENV)/sanitizer.stamp
+	@python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "$@ needs an NVIDIA GPU, found none")'
+	$(MAKE) library BUILD=build-racecheck CMAKE_ARGS='$(CMAKE_ARGS) -DTEGULA_CUDA=ON -DTEGULA_RACECHECK=ON'
+	$(MAKE) library
+	python tests/python/sanitize.py --racecheck-library build-racecheck/_native.so \
+		--sanitizer $(VENV)/lib/*/site-packages/nvidia/cu13/bin/compute-sanitizer
 
 lint: $(VENV)/run.stamp $(VENV)/lint.stamp
 	@clang-format --dry-run --Werror $(CXX_FILES) && echo "clang-format: ok"
@@ -88,7 +89,7 @@ lint: $(VENV)/run.stamp $(VENV)/lint.stamp
 	mypy
 	python tools/check_includes.py
 	$(call configure,ON)
-	python tools/tidy.py
+	python tools/tidy.py --build $(BUILD)
 
 format: $(VENV)/lint.stamp
 	@clang-format -i $(CXX_FILES)
@@ -96,7 +97,7 @@ format: $(VENV)/lint.stamp
 
 library: $(VENV)/run.stamp
 	$(call configure,OFF)
-	cmake --build build --target tegula_native
+	cmake --build $(BUILD) --target tegula_native
 
 wheel: $(VENV)/pip.stamp
 	pip wheel --no-deps --wheel-dir dist .

@@ -4,6 +4,7 @@ import itertools
 import math
 
 import torch
+from kernel_tables import each_kernel
 
 import tegula
 from tegula.reference import mla as reference
@@ -197,18 +198,8 @@ def check(call, kernels, **options):
 
 def kernels_for(backend, call, tuned=False, **options):
     """Every kernel that takes the call. With `tuned`, the tuned ones must be among them."""
-
-    def takes(kernel):
-        try:
-            tegula.mla_decode_workspace(**call, **options, kernel=kernel)
-        except ValueError as error:
-            if "does not support" not in str(error):
-                raise
-            return False
-        return True
-
-    found = list(filter(takes, backend.kernels("mla_decode")))
-    assert found
+    sizes = each_kernel(backend, "mla_decode", lambda name: tegula.mla_decode_workspace(**call, **options, kernel=name))
+    found = list(sizes)
     if tuned:
         assert set(tuned_kernels(backend)) <= {*found, None}
     return found

@@ -7,11 +7,14 @@ import argparse
 import functools
 import os
 import re
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+
+from kernel_tables import each_that_supports
 
 # Each tool's own options. Kernels are named by patterns in their mangled names.
 TOOLS = {
@@ -46,39 +49,50 @@ def moved(arguments, device):
     return {name: move(x) for name, x in arguments.items()}
 
 
-def run_calls(calls, device, pattern=""):
-    """Force each GPU kernel on each call that it takes, and return the names of those that are far from the CPU's."""
+def run_call(call, device, pattern):
+    """Force each GPU kernel that takes the call, and return whether all their results are near the CPU's."""
     import torch
     from torch.utils._pytree import tree_leaves
 
     import tegula
 
-    wrong = []
-    for call in calls:
-        torch.manual_seed(0)
-        arguments = call.make()
-        expected = tree_leaves(call.function(**moved(arguments, "cpu"), kernel=None))
-        for kernel in tegula.kernels():
-            name = f"{call.name}: kernel {kernel.name}"
-            if (kernel.operation, kernel.device) != (call.operation, "gpu") or not re.search(pattern, name):
-                continue
-            try:
-                found = [x.cpu() for x in tree_leaves(call.function(**moved(arguments, device), kernel=kernel.name))]
-            except ValueError as error:
-                if "does not support" not in str(error):
-                    raise
-                continue
-            pairs = [[x.float().nan_to_num(0, 0, 0) for x in pair] for pair in zip(found, expected, strict=True)]
-            is_near = all((a - b).norm() <= 0.05 * b.norm() for a, b in pairs)
-            print(f"{'ran' if is_near else 'WRONG:'} {name}", flush=True)
-            wrong += [] if is_near else [name]
-    return wrong
+    torch.manual_seed(0)
+    arguments = call.make()
+
+    @functools.cache
+    def results(kernel):
+        found = call.function(**moved(arguments, device if kernel else "cpu"), kernel=kernel)
+        return [x.cpu().float().nan_to_num(0, 0, 0) for x in tree_leaves(found)]
+
+    def check(kernel):
+        is_near = all((a - b).norm() <= 0.05 * b.norm() for a, b in zip(results(kernel), results(None), strict=True))
+        print(f"{'ran' if is_near else 'WRONG:'} {call.name}: kernel {kernel}", flush=True)
+        return is_near
+
+    names = [kernel.name for kernel in tegula.kernels() if (kernel.operation, kernel.device) == (call.operation, "gpu")]
+    wanted = [name for name in names if re.search(pattern, f"{call.name}: kernel {name}")]
+    return all(each_that_supports(wanted, check).values())
+
+
+def run_shard(options):
+    import tvm_ffi
+    from kernel_calls import CALLS
+
+    import tegula
+
+    if options.racecheck_library:
+        tegula._library.native = tvm_ffi.load_module(str(options.racecheck_library))
+    verdicts = [run_call(call, "cuda", options.pattern) for call in CALLS[options.shard :: options.jobs]]
+    return all(verdicts)
 
 
 def sanitize(tool, shard, options):
+    """Return the number of calls that ran, and whether they were clean."""
     command = [options.sanitizer, f"--tool={tool}", *TOOLS[tool], "--error-exitcode=1", "--show-backtrace=no"]
     command += ["--num-cuda-barriers=96", "--max-connections=256"]
     command += [sys.executable, __file__, f"--shard={shard}", f"--jobs={options.jobs}", options.pattern]
+    if tool == "racecheck":
+        command.append(f"--racecheck-library={options.racecheck_library}")
     log = options.logs / f"{tool}-{shard}.log"
     # Without PyTorch's pool, each tensor has bounds of its own and starts uninitialized.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
@@ -86,7 +100,7 @@ def sanitize(tool, shard, options):
         status = subprocess.run(command, stdout=file, stderr=file, env=environment, check=False).returncode
     runs = sum(line.startswith("ran ") for line in log.read_text().splitlines())
     print(f"{tool}: {runs} calls, {'clean' if status == 0 else f'NOT CLEAN: see {log}'}", flush=True)
-    return status == 0
+    return runs, status == 0
 
 
 def main():
@@ -94,18 +108,24 @@ def main():
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the names of calls to run")
     parser.add_argument("--tool", action="append", choices=TOOLS, help="default: all four")
     parser.add_argument("--sanitizer", default="compute-sanitizer")
+    parser.add_argument("--racecheck-library", type=Path, help="the _native.so of a build with TEGULA_RACECHECK")
     parser.add_argument("--jobs", type=int, default=4, help="processes for each tool")
     parser.add_argument("--logs", type=Path, default=Path("build/sanitizer"))
     parser.add_argument("--shard", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.shard is not None:
-        from kernel_calls import CALLS
+        return not run_shard(options)
 
-        return bool(run_calls(CALLS[options.shard :: options.jobs], "cuda", options.pattern))
+    tools = options.tool or list(TOOLS)
+    if shutil.which(options.sanitizer) is None:
+        parser.error(f"--sanitizer must be a program, found {options.sanitizer}")
+    if "racecheck" in tools and not (options.racecheck_library and options.racecheck_library.is_file()):
+        parser.error(f"racecheck needs a file as --racecheck-library, found {options.racecheck_library}")
     options.logs.mkdir(parents=True, exist_ok=True)
-    jobs = [(tool, shard) for tool in options.tool or TOOLS for shard in range(options.jobs)]
+    jobs = [(tool, shard) for tool in tools for shard in range(options.jobs)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return not all(list(pool.map(lambda job: sanitize(*job, options), jobs)))
+        runs, clean = zip(*pool.map(lambda job: sanitize(*job, options), jobs), strict=True)
+    return not all(clean) if any(runs) else f"no call ran: see the logs in {options.logs}"
 
 
 if __name__ == "__main__":

@@ -1,9 +1,8 @@
 """The calls that compute-sanitizer is given leave no kernel out."""
 
-import contextlib
-
 import pytest
 from kernel_calls import CALLS
+from kernel_tables import each_that_supports
 
 import tegula
 
@@ -15,8 +14,5 @@ def test_each_kernel_takes_one_of_the_calls(backend):
     for operation in {kernel.operation for kernel in tegula.kernels()} - {"mla_schedule"}:
         left = set(backend.kernels(operation))
         for call in (call for call in CALLS if left and call.operation == partners.get(operation, operation)):
-            for kernel in left.copy():
-                with contextlib.suppress(ValueError):
-                    call.function(**call.make(), kernel=kernel)
-                    left.remove(kernel)
+            left -= set(each_that_supports(left, lambda kernel, call=call: call.function(**call.make(), kernel=kernel)))
         assert not left, operation
