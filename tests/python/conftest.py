@@ -140,6 +140,12 @@ def backend(request):
     return BACKENDS[request.param]
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """For a test that the host target has nothing to add to."""
+    return request.param
+
+
 @pytest.fixture
 def guards(request, monkeypatch):
     """Puts guard bytes around each tensor of each call, and fills new tensors with NaN."""

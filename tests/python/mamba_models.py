@@ -1,36 +1,19 @@
 """Runs small random transformers models on tegula, and on their stock code. Takes a device; started by a test."""
 
-import collections
-import contextlib
 import importlib
 import sys
 from unittest import mock
 
 import torch
+from counted_library import counted_calls
 
 import tegula
-from tegula import _library
 
 tegula.compat.install()
 transformers = importlib.import_module("transformers")
 
 LAYERS = 2
 PROMPT = 70
-
-
-@contextlib.contextmanager
-def counted_calls():
-    """Counts calls of the compiled library's functions, by name."""
-    counts = collections.Counter()
-    native = _library.native
-
-    class Counting:
-        def __getattr__(self, name):
-            counts[name] += 1
-            return getattr(native, name)
-
-    with mock.patch.object(_library, "native", Counting()):
-        yield counts
 
 
 def stock_code(model):

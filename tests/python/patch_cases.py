@@ -1,9 +1,6 @@
 """Small random transformers models of every family that `tegula.patch` knows."""
 
-import collections
-import contextlib
 import copy
-from unittest import mock
 
 import torch
 import transformers
@@ -85,20 +82,6 @@ def patched_copy(model):
     assert report.patched, report
     assert not report.skipped, report
     return twin
-
-
-@contextlib.contextmanager
-def counted_calls():
-    """Counts calls of the compiled library's functions, by name."""
-    counts, native = collections.Counter(), tegula._library.native
-
-    class Counting:
-        def __getattr__(self, name):
-            counts[name] += 1
-            return getattr(native, name)
-
-    with mock.patch.object(tegula._library, "native", Counting()):
-        yield counts
 
 
 def logits(model, tokens, pieces, mask=None, cache=None):

@@ -1,10 +1,9 @@
-"""The `tegula` command, and the README's example."""
+"""The `tegula` command."""
 
 import json
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,17 +13,6 @@ from tegula import _demo, bench
 from tegula._cli import main
 
 
-def test_the_readmes_example_runs():
-    readme = Path(__file__).parents[2] / "README.md"
-    if not readme.exists():
-        pytest.skip("needs the checkout")
-    example = re.search(r"```python\n(.*?)```", readme.read_text(), re.DOTALL)[1]
-    check = "import flash_mla; print(*out.shape, *y.shape, bool(out.isfinite().all() & y.isfinite().all()))"
-    assert (
-        subprocess.check_output([sys.executable, "-c", example + check], text=True) == "2 1 16 512 1 1024 24 64 True\n"
-    )
-
-
 def test_info_names_the_build_and_every_kernel(tmp_path):
     text = subprocess.check_output([sys.executable, "-m", "tegula", "info"], cwd=tmp_path, text=True)
     assert f"tegula {tegula.__version__}" in text
@@ -32,7 +20,6 @@ def test_info_names_the_build_and_every_kernel(tmp_path):
         assert re.search(rf"{kernel.operation} +{kernel.device} .*\b{kernel.name}\b", text)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_demo_reports_both_jobs(device, capsys):
     assert main(["demo", "--device", device]) == 0
     errors = re.findall(r"(\S+e-\d+) +\S+ ms +\d+%", capsys.readouterr().out)

@@ -9,6 +9,10 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+CHECKS = {
+    "README.md": "import flash_mla; assert out.shape + y.shape == (2, 1, 16, 512, 1, 1024, 24, 64); "
+    "assert out.isfinite().all() and y.isfinite().all()"
+}
 
 
 def examples(page):
@@ -23,9 +27,8 @@ def anchors(page):
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_a_page_runs_as_one_script(page, tmp_path):
-    run = subprocess.run(
-        [sys.executable, "-c", "\n".join(examples(page))], cwd=tmp_path, capture_output=True, text=True
-    )
+    script = "\n".join([*examples(page), CHECKS.get(page.name, "")])
+    run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
 
 

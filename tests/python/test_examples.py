@@ -12,8 +12,6 @@ import transformers
 from patch_cases import VOCABULARY, build
 from torch.nn.functional import rms_norm
 
-every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-
 
 def example(name):
     path = Path(__file__).parents[2] / "examples" / f"{name}.py"
@@ -22,7 +20,6 @@ def example(name):
     return types.SimpleNamespace(**runpy.run_path(str(path)))
 
 
-@every_device
 def test_generate_writes_the_stock_text(device, tmp_path, capsys):
     build("granitemoehybrid").save_pretrained(tmp_path)
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(VOCABULARY)}, unk_token="w0"))
@@ -37,7 +34,6 @@ def test_generate_writes_the_stock_text(device, tmp_path, capsys):
     assert ours == stock or device == "cuda"  # In bfloat16, random weights leave near ties.
 
 
-@every_device
 @torch.no_grad()
 def test_serve_picks_the_tokens_that_each_request_would_get_alone(device):
     serve = example("serve")
@@ -70,7 +66,6 @@ def test_serve_runs_as_it_stands(capsys):
     assert capsys.readouterr().out.startswith("2 requests: read")
 
 
-@every_device
 def test_train_learns_and_follows_plain_pytorch(device, tmp_path, capsys):
     plot = tmp_path / "loss.png"
     losses = example("train").main(["--steps", "20", "--device", device, "--plot", str(plot)])

@@ -122,7 +122,6 @@ def test_the_library_is_tied_to_no_release_of_pytorch_or_python():
     assert not [name for name in (b"libtorch", b"libc10", b"libpython") if name in binary]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_transformers_models(device):
     """In a new process, since models look functions up once; and with no compiler in reach, since none is needed."""
     pytest.importorskip("transformers")

@@ -6,12 +6,12 @@ import pickle
 import pytest
 import torch
 import transformers
-from patch_cases import MAMBA, MLA, VOCABULARY, build, counted_calls, logits, patched_copy, worst_error
+from counted_library import counted_calls
+from patch_cases import MAMBA, MLA, VOCABULARY, build, logits, patched_copy, worst_error
 
 import tegula
 from tegula import bench
 
-every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 PIECES = [21, 1, 1, 5, 1]
 
 
@@ -28,7 +28,6 @@ def batch(device, padded):
     return tokens, mask if padded else None
 
 
-@every_device
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("family", [*MAMBA, *MLA])
 @torch.no_grad()
@@ -68,7 +67,6 @@ def assert_near(found, expected, tolerance):
         assert (found[name] - expected[name]).norm() <= tolerance * expected[name].norm(), name
 
 
-@every_device
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("family", MAMBA)
 def test_gradients(family, padded, device):
@@ -82,7 +80,6 @@ def test_gradients(family, padded, device):
         assert counts["run_ssd_scan_backward" if padded else "run_mamba2_mixer_backward"]
 
 
-@every_device
 def test_training_under_checkpoints_and_autocast(device):
     stock = build("mamba2", device).train()
     tokens, mask = batch(device, padded=False)
