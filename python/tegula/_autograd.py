@@ -1,8 +1,8 @@
 """The autograd rule of every operation."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -14,102 +14,130 @@ Backward = Callable[..., Mapping[str, Tensor | None]]
 _share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Rule:
-    """What `operator` was told of an operation."""
+    """What `operator` was told of an operation, and what follows from its signature."""
 
     name: str
     outputs: Sequence[str]
-    writes: Sequence[str]
+    written: Sequence[str]
+    """`outputs`, and then `writes`."""
     backward: Backward | None
     saves: Sequence[str] | None
     keeps: Sequence[str]
     carries: Mapping[str, str]
+    tensors: frozenset[str]
+    tensor_lists: Sequence[str]
+    call_type: type
+    """Has each argument's default as an attribute."""
 
 
 def as_tuple(result: Any) -> tuple[Any, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
-def differentiate(rule: Rule, run: Callable[[Arguments], Any], arguments: Arguments, *, traced: bool) -> Any:
-    """Return `run(arguments)`, recorded for autograd.
+def differentiate(rule: Rule, run: Callable[..., Any], arguments: Arguments, *, traced: bool) -> Any:
+    """Return `run(**arguments)`, recorded for autograd. Arguments that keep their defaults may be left out.
 
     Where a gradient may come back from a tensor of the caller's, the kernel writes an alias, and `copy_` then gives the
     tensor its history without moving anything. A traced graph may not hold such aliases, so there it is a copy.
     """
-    if rule.carries and arguments["initial_slots"] is not None:
-        for name, x in arguments.items():
-            if name.startswith("initial_") and getattr(x, "requires_grad", False):
+    # A small training step spends most of its time on the host, so each argument is looked at once.
+    options, read, targets, written, names, inputs = {}, {}, {}, [], [], []
+    for name, x in arguments.items():
+        if x is None or name not in rule.tensors or not isinstance(x, Tensor):
+            options[name] = x
+        elif name not in rule.written:
+            read[name] = x
+            if x.requires_grad:
+                names.append(name)
+                inputs.append(x)
+        else:
+            written.append(x)
+            if name in rule.outputs or (name in rule.carries and arguments.get(rule.carries[name]) is None):
+                targets[name] = x
+            elif x.requires_grad and rule.backward is None:
+                inputs.append(x)
+            elif x.requires_grad:
+                raise ValueError(f"{rule.name}: {name} must not require a gradient, since none comes back from it")
+    for name in rule.tensor_lists:
+        inputs += arguments[name]
+    if arguments.get("initial_slots") is not None:
+        for name in names:
+            if name.startswith("initial_"):
                 raise ValueError(f"{rule.name}: {name} must not require a gradient if initial_slots is given")
-    # Asking whether something is a tensor is slow, so each argument is asked once.
-    tensors = {name: x for name, x in arguments.items() if x is not None and isinstance(x, Tensor)}
-    options = {name: value for name, value in arguments.items() if name not in tensors}
-    states = [name for name, slots in rule.carries.items() if arguments[slots] is None]
-    targets = {name: tensors[name] for name in (*rule.outputs, *states) if name in tensors}
-    inputs = [
-        (name, x) for name, x in tensors.items() if x.requires_grad and name not in targets and name not in rule.carries
-    ]
-    for name, value in options.items():
-        if isinstance(value, (list, tuple)):
-            inputs += [(name, x) for x in value if getattr(x, "requires_grad", False)]
-    twins = {name: x.detach().clone() if traced else x.detach() for name, x in targets.items()}
-    names = [name for name, _ in inputs]
-    call = SimpleNamespace(rule=rule, run=run, tensors=tensors, options=options, twins=twins, names=names)
-    values = _Recorded.apply(call, *(x for _, x in inputs))  # type: ignore[no-untyped-call]
 
-    count = len(values) - len(rule.carries)
-    results = list(values[:count])
-    for name, state in zip(rule.carries, values[count:], strict=True):
-        if name in targets:
+    saved = _to_save(rule, read, written)
+    if targets:
+        arguments = arguments | {name: x.detach().clone() if traced else x.detach() for name, x in targets.items()}
+    states = [name for name in rule.carries if name in targets]
+    values = _Recorded.apply(_Call(rule, run, arguments, options, saved, names, states), *inputs)  # type: ignore[no-untyped-call]
+
+    count = len(values) - len(states)
+    results = values[:count]
+    if targets:
+        for name, state in zip(states, values[count:], strict=True):
             targets[name].copy_(state)
-    for number, name in enumerate(rule.outputs):
-        if name in targets:
-            results[number] = targets[name].copy_(results[number])
-    return tuple(results) if count > 1 else results[0]
+        given = itertools.zip_longest(results, rule.outputs)
+        results = tuple(targets[name].copy_(x) if name in targets else x for x, name in given)
+    return results if count > 1 else results[0]
 
 
-class _Recorded(torch.autograd.Function):
-    """Returns the operation's results, then the states that it carries."""
-
-    @staticmethod
-    def forward(ctx: Any, call: Any, *_inputs: Tensor) -> tuple[Any, ...]:
-        ctx.rule, ctx.names, ctx.options = call.rule, call.names, call.options
-        saved = _inputs_to_save(call.rule, call.tensors)
-        results = as_tuple(call.run({**call.options, **call.tensors, **call.twins}))
-        ctx.count, visible = len(results), len(results) - len(call.rule.keeps)
-        saved.update(zip(call.rule.keeps, results[visible:], strict=True))
-        ctx.mark_non_differentiable(*(x for x in results[visible:] if x is not None))
-        ctx.save_for_backward(*saved.values())
-        ctx.saved_names = list(saved)
-        ctx.blanks = [None if x is None else (x.shape, x.dtype, x.device) for x in results[:visible]]
-        ctx.set_materialize_grads(False)
-        return *results, *map(call.twins.get, call.rule.carries)
-
-    @staticmethod
-    def backward(ctx: Any, *douts: Tensor | None) -> Any:
-        rule = ctx.rule
-        if rule.backward is None:
-            raise NotImplementedError(f"tegula.{rule.name} has no backward pass")
-        call = SimpleNamespace(**ctx.options, **dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True)))
-        # An unused result's gradient is zeros, while an unused state's stays None.
-        filled = [
-            torch.zeros(blank[0], dtype=blank[1], device=blank[2]) if dout is None and blank else dout
-            for dout, blank in zip(douts, ctx.blanks, strict=False)
-        ]
-        gradients = rule.backward(call, *filled, *douts[ctx.count :])
-        return None, *(gradients[name] for name in ctx.names)
-
-
-def _inputs_to_save(rule: Rule, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _to_save(rule: Rule, read: dict[str, Tensor], written: Sequence[Tensor]) -> dict[str, Tensor]:
     if rule.backward is None:
         return {}
-    saved = dict(tensors)
-    written = [saved.pop(name) for name in (*rule.outputs, *rule.writes) if name in saved]
-    if rule.saves is not None:
-        saved = {name: x for name, x in saved.items() if name in rule.saves}
+    saved = read if rule.saves is None else {name: x for name, x in read.items() if name in rule.saves}
     for other in written:  # Initial and final states may be one tensor.
         saved |= {name: x.clone() for name, x in saved.items() if _share_storage(x, other)}
     return saved
+
+
+@dataclass(slots=True)
+class _Call:
+    rule: Rule
+    run: Callable[..., Any]
+    arguments: Arguments
+    options: Arguments
+    """The arguments that are not tensors."""
+    saved: dict[str, Tensor]
+    names: Sequence[str]
+    """Of the arguments that get a gradient."""
+    states: Sequence[str]
+    """Those of `Rule.carries` that a gradient comes back from."""
+
+
+class _Recorded(torch.autograd.Function):
+    """Returns the operation's results, then its states."""
+
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *_inputs: Tensor) -> tuple[Any, ...]:
+        rule, saved = call.rule, call.saved
+        results = shown = as_tuple(call.run(**call.arguments))
+        if rule.keeps:
+            shown, kept = results[: -len(rule.keeps)], results[-len(rule.keeps) :]
+            saved.update(zip(rule.keeps, kept, strict=True))
+            ctx.mark_non_differentiable(*kept)
+        ctx.save_for_backward(*saved.values())
+        ctx.set_materialize_grads(False)
+        blanks = [None if x is None else (x.shape, x.dtype, x.device) for x in shown]
+        ctx.notes = rule, call.options, list(saved), call.names, call.states, blanks
+        return *results, *map(call.arguments.get, call.states)
+
+    @staticmethod
+    def backward(ctx: Any, *douts: Tensor | None) -> Any:
+        rule, options, saved_names, names, states, blanks = ctx.notes
+        if rule.backward is None:
+            raise NotImplementedError(f"tegula.{rule.name} has no backward pass")
+        call = rule.call_type()
+        vars(call).update(zip(saved_names, ctx.saved_tensors, strict=True), **options)
+        # An unused result's gradient is zeros, while an unused state's stays None.
+        filled = list(douts[: len(blanks)])
+        for number, blank in enumerate(blanks):
+            if filled[number] is None and blank:
+                filled[number] = torch.zeros(blank[0], dtype=blank[1], device=blank[2])
+        dstates = dict(zip(states, douts[-len(states) :], strict=True)) if states else {}
+        gradients = rule.backward(call, *filled, *map(dstates.get, rule.carries))
+        return None, *map(gradients.__getitem__, names)
 
 
 Result = TypeVar("Result")

@@ -3,7 +3,7 @@
 import importlib.util
 from typing import Any
 
-import torch  # noqa: F401  (First, so that the library shares PyTorch's OpenMP runtime.)
+import torch  # First, so that the library shares PyTorch's OpenMP runtime.
 import tvm_ffi
 from torch._subclasses.fake_tensor import FakeTensor
 
@@ -16,6 +16,7 @@ def _load() -> Any:
 
 
 native = _load()
+tvm_ffi.register_error("tegula.OutOfMemory", torch.OutOfMemoryError)
 
 
 class _Idle:

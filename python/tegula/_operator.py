@@ -12,16 +12,21 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack, is_grad_enabled
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.utils._pytree import tree_leaves
 
 from tegula._autograd import Arguments, Backward, Rule, as_tuple, differentiate
-from tegula._schema import argument_types, schema
+from tegula._schema import argument_types, check_types, schema
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 _namespace = torch.library.Library("tegula", "DEF")
 _any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
+
+mark_written = torch._C._increment_version
+"""Takes tensors. A backward pass that saved one of them earlier then raises, rather than using its new values."""
 
 
 def operator(
@@ -50,16 +55,35 @@ def operator(
     """
 
     def register(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-        rule = Rule(function.__name__.lstrip("_"), outputs, writes, backward, saves, keeps, carries or {})
-        registered = _Operator(function, rule, same_dtype)
-        registered.defaults.update(private or {})
+        kinds, parameters = argument_types(function), inspect.signature(function).parameters.values()
+        defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        rule = Rule(
+            function.__name__.lstrip("_"), outputs, [*outputs, *writes], backward, saves, keeps, carries or {},
+            tensors=frozenset(name for name, kind in kinds.items() if kind in ("Tensor", "Tensor?")),
+            tensor_lists=[name for name, kind in kinds.items() if kind == "Tensor[]"],
+            call_type=type("Call", (), defaults),
+        )  # fmt: skip
+        registered = _Operator(function, rule, same_dtype, defaults | dict(private or {}))
+        places = [(registered.place_of(name), name) for name in rule.written]
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if is_intercepted(args[0] if args else None):
-                return registered.dispatch(registered.bind(args, kwargs))
-            if (is_grad_enabled() and _any_requires_grad(*args, **kwargs)) or _is_any_autocast_enabled():
-                return registered.run_eagerly(registered.bind(args, kwargs))
-            return function(*args, **kwargs)
+                return registered.dispatch(**registered.complete(registered.bind(args, kwargs)))
+            try:
+                if is_grad_enabled() and _any_requires_grad(*args, **kwargs):
+                    result = differentiate(rule, function, registered.bind(args, kwargs), traced=False)
+                elif _is_any_autocast_enabled():
+                    result = registered.function(**registered.bind(args, kwargs))
+                else:
+                    result = function(*args, **kwargs)
+            except (AttributeError, TypeError):
+                check_types(rule.name, kinds, registered.bind(args, kwargs))
+                raise
+            for place, name in places:
+                x = args[place] if place < len(args) else kwargs.get(name)
+                if x is not None:
+                    mark_written((x,))
+            return result
 
         # torch.compile limits the compilations of one code object, so each operation has its own.
         call.__code__ = call.__code__.replace(co_name=rule.name)
@@ -74,46 +98,62 @@ def is_plain(*tensors: Tensor | None) -> bool:
 
 
 def is_intercepted(x: object) -> bool | int:
-    subclass = type(x) is not Tensor and isinstance(x, Tensor)
-    return is_dynamo_compiling() or subclass or _len_torch_dispatch_stack() or _is_tracing()
+    """Whether a call whose first argument is `x` must go through the dispatcher."""
+    return (
+        is_dynamo_compiling()
+        or (x.is_neg() if type(x) is Tensor else isinstance(x, Tensor))
+        or _len_torch_dispatch_stack()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+    )
 
 
 def _needs_gradient(*values: object) -> bool:
     return is_grad_enabled() and _any_requires_grad(*values)
 
 
+def _has_tangent(x: object) -> bool:
+    return isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None
+
+
 class _Operator:
-    def __init__(self, function: Callable[..., Any], rule: Rule, same_dtype: Sequence[str]) -> None:
-        self.function, self.rule, self.same_dtype = function, rule, same_dtype
+    def __init__(
+        self, function: Callable[..., Any], rule: Rule, same_dtype: Sequence[str], defaults: Arguments
+    ) -> None:
+        self.function, self.rule, self.same_dtype, self.defaults = function, rule, same_dtype, defaults
         parameters = inspect.signature(function).parameters.values()
         self.names = {p.name for p in parameters}
         self.positional = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
-        self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self.types = argument_types(function)
         # Inductor miscompiles a call that could write its arguments but is given none, so such calls have an overload.
-        self.targets = [*rule.outputs, *(name for name in rule.writes if self.types[name].endswith("?"))]
+        self.targets = [name for name in rule.written if self.types[name].endswith("?")]
         self.default = self._define(rule.name, [name for name in self.types if name not in self.targets])
         self.into: Any = self._define(f"{rule.name}.into", list(self.types)) if self.targets else None
 
+    def place_of(self, name: str) -> int:
+        """Among the positional arguments, or past them."""
+        return [*self.positional, name].index(name)
+
     def bind(self, args: Sequence[Any], kwargs: Arguments) -> Arguments:
-        """Name every argument, and apply autocast."""
-        arguments = {**self.defaults, **dict(zip(self.positional, args, strict=False)), **kwargs}
-        misplaced = len(args) > len(self.positional) or any(name in kwargs for name in self.positional[: len(args)])
-        if misplaced or set(arguments) != self.names:
+        """Name the arguments that are given, and apply autocast."""
+        arguments = dict(zip(self.positional, args, strict=False), **kwargs)
+        if len(arguments) != len(args) + len(kwargs):
             self.function(*args, **kwargs)  # Raises Python's own TypeError.
-        tensors = {name: arguments[name] for name in self.same_dtype if isinstance(arguments.get(name), Tensor)}
-        if len({x.dtype for x in tensors.values()}) > 1:
-            for name, x in tensors.items():
-                if x.dtype == torch.float32 and torch.is_autocast_enabled(x.device.type):
-                    arguments[name] = x.to(torch.get_autocast_dtype(x.device.type))
+        if is_dynamo_compiling() or _is_any_autocast_enabled():
+            tensors = {name: arguments[name] for name in self.same_dtype if isinstance(arguments.get(name), Tensor)}
+            if len({x.dtype for x in tensors.values()}) > 1:
+                for name, x in tensors.items():
+                    if x.dtype == torch.float32 and torch.is_autocast_enabled(x.device.type):
+                        arguments[name] = x.to(torch.get_autocast_dtype(x.device.type))
         return arguments
 
-    def run_eagerly(self, arguments: Arguments) -> Any:
-        if _needs_gradient(*arguments.values()):
-            return differentiate(self.rule, lambda given: self.function(**given), arguments, traced=False)
-        return self.function(**arguments)
+    def complete(self, given: Arguments) -> Arguments:
+        arguments = {**self.defaults, **given}
+        if set(arguments) != self.names:
+            self.function(**given)  # Raises Python's own TypeError.
+        return arguments
 
-    def dispatch(self, arguments: Arguments) -> Any:
+    def dispatch(self, **arguments: Any) -> Any:
         into = any(arguments[name] is not None for name in self.targets)
         values = [
             list(arguments[name]) if "[]" in kind and arguments[name] is not None else arguments[name]
@@ -129,7 +169,7 @@ class _Operator:
         return tuple(results) if len(results) > 1 else results[0]
 
     def _define(self, overload: str, names: Sequence[str]) -> Any:
-        written = [*self.rule.outputs, *self.rule.writes]
+        written = self.rule.written
         _namespace.define(overload + schema(self.function, names, written), tags=(torch.Tag.pt2_compliant_tag,))
         op = getattr(getattr(torch.ops.tegula, self.rule.name), overload.partition(".")[2] or "default")
 
@@ -144,9 +184,11 @@ class _Operator:
 
         def autograd(keys: Any, *args: Any) -> Any:
             arguments = named(args)
+            if forward_ad._current_level >= 0 and any(map(_has_tangent, tree_leaves(args))):
+                raise NotImplementedError(f"tegula.{self.rule.name} has no forward-mode gradient")
             if _needs_gradient(*arguments.values()):
                 return self._unaliased(differentiate(self.rule, self.dispatch, arguments, traced=True), arguments)
-            torch.autograd.graph.increment_version([arguments[n] for n in written if arguments[n] is not None])
+            mark_written([arguments[name] for name in written if arguments[name] is not None])
             with torch._C._AutoDispatchBelowAutograd():
                 return op.redispatch(keys & torch._C._after_autograd_keyset, *args)
 

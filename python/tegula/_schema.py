@@ -1,15 +1,25 @@
-"""Turns a function's annotations into an operator's schema."""
+"""Turns a function's annotations into an operator's schema, and holds arguments against it."""
 
 import collections.abc
 import inspect
+import numbers
 import types
 import typing
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 
 _TYPES = {torch.Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str", torch.dtype: "ScalarType"}
+_INSTANCES: dict[str, tuple[type, str]] = {
+    "Tensor": (torch.Tensor, "a tensor"),
+    "SymInt": (numbers.Integral, "an integer"),
+    "SymInt[]": (collections.abc.Sequence, "a sequence of integers"),
+    "float": (numbers.Real, "a number"),
+    "bool": (int, "True or False"),
+    "str": (str, "a string"),
+    "ScalarType": (torch.dtype, "a dtype"),
+}
 
 
 def argument_types(function: Callable[..., Any]) -> dict[str, str]:
@@ -38,6 +48,15 @@ def schema(function: Callable[..., Any], names: Collection[str], written: Collec
     result = typing.get_type_hints(function)["return"]
     results = () if result is types.NoneType else typing.get_args(result) or (result,)
     return f"({', '.join(arguments)}) -> ({', '.join(map(_type, results))})"
+
+
+def check_types(operation: str, kinds: Mapping[str, str], arguments: Mapping[str, Any]) -> None:
+    """Refuse an argument that is not of its type in `kinds`, by its name."""
+    for name, value in arguments.items():
+        kind = kinds.get(name, "")
+        wanted, words = _INSTANCES.get(kind.removesuffix("?"), (object, ""))
+        if not isinstance(value, wanted) and not (value is None and kind.endswith("?")):
+            raise ValueError(f"{operation}: {name} must be {words}, found {type(value).__name__}") from None
 
 
 def _type(hint: Any) -> str:

@@ -9,6 +9,7 @@ from torch import Tensor
 from tegula._gradients import empty_gradients
 from tegula._library import native_for
 from tegula._operator import operator
+from tegula.ssd import dt_bounds
 
 _DIFFERENTIABLE = (
     "zxbcdt",
@@ -115,21 +116,22 @@ def mamba2_mixer_step(
     The other arguments are those of `mamba2_mixer`.
     """
     out = _new_output("mamba2_mixer_step", zxbcdt, conv_weight, A)
+    dt_min, dt_max = dt_bounds("mamba2_mixer_step", dt_limit)
     native_for(zxbcdt).run_mamba2_mixer_step(
-        conv_state, state, _even(zxbcdt), conv_weight, conv_bias, dt_bias, A, D,
-        norm_weight, out, slots, groups, silu, *dt_limit, eps, norm_group_size, norm_before_gate, pad_slot, kernel,
+        conv_state, state, _even(zxbcdt), conv_weight, conv_bias, dt_bias, A, D, norm_weight, out, slots,
+        groups, silu, dt_min, dt_max, eps, norm_group_size, norm_before_gate, pad_slot, kernel,
     )  # fmt: skip
     return out
 
 
-def _backward(call: Any, *douts: Tensor | None) -> dict[str, Tensor | None]:
-    scanned = None if call.norm_weight is None else call.scanned
-    arguments: tuple[Any, ...] = (
-        *douts, scanned, *(getattr(call, name) for name in _DIFFERENTIABLE), call.initial_slots, call.cu_seqlens,
-        call.seq_idx, call.groups, call.silu, call.dt_limit, call.eps, call.norm_group_size, call.norm_before_gate,
-        call.pad_slot, call.kernel,
+def _backward(call: Any, dout: Tensor, dfinal_conv: Tensor | None, dfinal: Tensor | None) -> dict[str, Tensor | None]:
+    gradients = _mamba2_mixer_backward(
+        dout, dfinal_conv, dfinal, None if call.norm_weight is None else call.scanned, call.zxbcdt, call.conv_weight,
+        call.conv_bias, call.dt_bias, call.A, call.D, call.norm_weight, call.initial_conv_states, call.initial_states,
+        call.initial_slots, call.cu_seqlens, call.seq_idx, call.groups, call.silu, call.dt_limit, call.eps,
+        call.norm_group_size, call.norm_before_gate, call.pad_slot, call.kernel,
     )  # fmt: skip
-    return dict(zip(_DIFFERENTIABLE, _mamba2_mixer_backward(*arguments), strict=True))
+    return dict(zip(_DIFFERENTIABLE, gradients, strict=True))
 
 
 @operator(
@@ -166,11 +168,12 @@ def _mamba2_mixer(
     """Return the output; and the scan's output, which has no gradient, and is empty if there is no norm."""
     out = _new_output("mamba2_mixer", zxbcdt, conv_weight, A)
     scanned = out.new_empty(0 if norm_weight is None else out.shape)
+    dt_min, dt_max = dt_bounds("mamba2_mixer", dt_limit)
     native_for(zxbcdt).run_mamba2_mixer(
         _even(zxbcdt), conv_weight, conv_bias, dt_bias, A, D, norm_weight, initial_conv_states, initial_states,
         initial_slots, cu_seqlens, seq_idx, _new_convolved(zxbcdt, conv_weight),
         None if norm_weight is None else scanned, out, final_conv_states, final_states, final_slots,
-        groups, silu, *dt_limit, eps, norm_group_size, norm_before_gate, pad_slot, kernel,
+        groups, silu, dt_min, dt_max, eps, norm_group_size, norm_before_gate, pad_slot, kernel,
     )  # fmt: skip
     return out, scanned
 

@@ -11,7 +11,7 @@ from torch._C import _is_any_autocast_enabled, is_grad_enabled
 
 from tegula._library import native_for
 from tegula._mla_results import new_results
-from tegula._operator import is_intercepted, operator
+from tegula._operator import is_intercepted, mark_written, operator
 from tegula.mla_cache import MlaCache
 
 _SCHEDULE_COLUMNS = 6
@@ -94,11 +94,14 @@ def mla_decode(
         format, cache_scale, cache = cache.format, cache.scale, cache.data
     run = _measure_decode if _measure else decode_entry(q, cache, sinks, extra_cache, q_rope, cache_rope)
     # Python is much slower to pass more than 30 arguments.
-    return run(
+    results = run(
         q, cache, lengths, page_table, value_width, scale, causal, sinks, schedule, empty_lse, False, format,
         cache_scale, q_scale, indices, topk_length, extra_cache, extra_indices, extra_topk_length, max_scores, mask,
         q_rope, cache_rope, page_starts, query_starts, batch_invariant, out, lse, workspace, kernel,
     )  # fmt: skip
+    if run is _mla_decode and (out is not None or lse is not None or max_scores is not None):
+        mark_written([x for x in (out, lse, max_scores) if x is not None])
+    return results
 
 
 def _mla_decode(
@@ -191,6 +194,8 @@ def _value_width(given: int | None, q: Tensor, cache: Tensor, q_rope: Tensor | N
 def mla_decode_workspace(*arguments: Any, **options: Any) -> int:
     """Return the bytes of workspace that `mla_decode` needs for the same arguments. Only their layouts matter."""
     size: Any = mla_decode(*arguments, **options, _measure=True)
+    if size is None:
+        raise ValueError("mla_decode_workspace: q must be on the device of the call, found a fake or meta tensor")
     return int(size)
 
 

@@ -47,7 +47,7 @@ def rms_norm(
         raise ValueError("rms_norm: x must have shape [..., channels], found []")
     out = torch.empty_like(x, memory_format=torch.contiguous_format)
     size = shape[-1] if group_size is None else group_size
-    native_for(x).run_rms_norm(_rows(x), weight, bias, _rows(z), _rows(out), eps, size, norm_before_gate, kernel)
+    native_for(x).run_rms_norm(_rows(x), weight, bias, _rows(z), out, eps, size, norm_before_gate, kernel)
     return out
 
 
@@ -69,8 +69,9 @@ def _rms_norm_backward(
     native_for(x).run_rms_norm_backward(
         *inputs, _rows(laid_out_like(x, dout)), dx, dweight, dbias, dz, eps, size, norm_before_gate, kernel
     )
-    return dx.view(x.shape), dweight, dbias, None if dz is None else dz.view(x.shape)
+    return dx if inputs[0] is x else dx.view(x.shape), dweight, dbias, dz if inputs[3] is z else dz.view(x.shape)
 
 
 def _rows(x: Tensor | None) -> Tensor | None:
-    return x if x is None or x.dim() == 2 else x.flatten(0, -2) if x.dim() > 2 else x[None]
+    """A matrix; or a contiguous tensor, whose leading axes the binding joins in less time."""
+    return x if x is None or x.is_contiguous() or x.dim() <= 2 else x.flatten(0, -2)

@@ -12,6 +12,14 @@ from tegula._library import native_for
 from tegula._operator import operator
 
 
+def dt_bounds(operation: str, dt_limit: Sequence[float]) -> tuple[float, float]:
+    try:
+        low, high = dt_limit
+    except (TypeError, ValueError):
+        raise ValueError(f"{operation}: dt_limit must be a pair of numbers, found {dt_limit!r}") from None
+    return low, high
+
+
 def _backward(call: Any, dout: Tensor, dfinal: Tensor | None) -> dict[str, Tensor | None]:
     gradients = _ssd_scan_backward(
         dout, dfinal, call.x, call.dt, call.A, call.B, call.C, call.D, call.z, call.dt_bias, call.initial_states,
@@ -83,7 +91,7 @@ def ssd_scan(
         kernel: Forces a kernel of `tegula.kernels()`, and the backward pass that goes with it.
     """
     result = torch.empty_like(x, memory_format=torch.contiguous_format) if out is None else out
-    dt_min, dt_max = dt_limit
+    dt_min, dt_max = dt_bounds("ssd_scan", dt_limit)
     native_for(x).run_ssd_scan(
         x, dt, A, B, C, result, D, z, dt_bias, dt_softplus, dt_min, dt_max, cu_seqlens, seq_idx,
         initial_states, initial_slots, final_states, final_slots, save_positions, saved_states, saved_slots,
@@ -133,7 +141,7 @@ def ssd_step(
         kernel: Forces a kernel of `tegula.kernels()`.
     """
     result = torch.empty_like(x, memory_format=torch.contiguous_format) if out is None else out
-    dt_min, dt_max = dt_limit
+    dt_min, dt_max = dt_bounds("ssd_step", dt_limit)
     native_for(x).run_ssd_step(
         state, x, dt, A, B, C, result, D, z, dt_bias, dt_softplus, dt_min, dt_max, slots, write_slots, pad_slot,
         kernel,

@@ -47,7 +47,12 @@ DLDevice place_of(Device device) { return {device.kind == DeviceKind::gpu ? gpu_
 
 ffi::Tensor allocate_bytes(Device device, size_t bytes) {
   const auto size = static_cast<int64_t>(bytes);
-  return ffi::Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, ffi::ShapeView(&size, 1), {kDLUInt, 8, 1}, place_of(device));
+  try {
+    return ffi::Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, ffi::ShapeView(&size, 1), {kDLUInt, 8, 1}, place_of(device));
+  } catch (const ffi::Error& error) {
+    if (error.kind() != "MemoryError") throw;
+    throw ffi::Error("tegula.OutOfMemory", error.message(), "");  // Python raises the framework's own error for this.
+  }
 }
 
 Tensor Call::tensor(std::string_view name, ffi::AnyView value) const {

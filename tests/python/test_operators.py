@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from operator_cases import CASES
+from operator_cases import CASES, ssd_scan, ssd_scan_without_states, ssd_step
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -12,7 +13,6 @@ from tegula.compat import causal_conv1d, flash_mla
 from tegula.compat.mamba_ssm.ops.triton import ssd_combined
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
-every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 def copied(arguments, device=None):
@@ -66,7 +66,6 @@ def test_every_operator_has_a_case():
 
 
 @every_case
-@every_device
 def test_opcheck(case, device):
     function, arguments = case(5)
     with Calls() as calls:
@@ -165,7 +164,6 @@ WRAPPERS = {
 }
 
 
-@every_device
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_checkpoints_under_autocast(wrapper, device):
     def run(function, inputs):
@@ -217,6 +215,76 @@ def test_a_wrong_call_gets_pythons_own_error(trains):
     for args, kwargs in (((x,), {}), ((x, x[0]), {"gate": x}), ((x, x[0], None, x), {}), ((x, x[0]), {"x": x})):
         with pytest.raises(TypeError, match="rms_norm"):
             tegula.rms_norm(*args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ({"x": [1.0]}, "x must be a tensor, found list"),
+        ({"kernel": 3}, "kernel must be a string, found int"),
+        ({"pad_slot": 0.5}, "pad_slot must be an integer, found float"),
+        ({"dt_limit": 0.5}, "dt_limit must be a pair of numbers, found 0.5"),
+        ({"final_states": torch.zeros(3, 2, 8, 16).requires_grad_(), "final_slots": torch.arange(3)}, "final_states"),
+        (
+            {"saved_states": torch.zeros(1, 2, 8, 16).requires_grad_(), "save_positions": torch.arange(1)},
+            "saved_states",
+        ),
+    ],
+)
+@pytest.mark.parametrize("case", [ssd_scan, ssd_scan_without_states])
+def test_a_wrong_argument_is_named(case, argument, message):
+    function, arguments = case(5)
+    with pytest.raises(ValueError, match=f"ssd_scan: {message}"):
+        function(**arguments | argument)
+
+
+@every_case
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_autograd_learns_of_each_tensor_that_a_call_writes(case, mode):
+    function, arguments = case(5)
+    before = copied(arguments)
+    versions = [x._version for x in tensors(arguments)]
+    with mode():
+        function(**arguments)
+    changed = [not torch.equal(a, b) for a, b in zip(bits(arguments), bits(before), strict=True)]
+    assert [x._version > version for x, version in zip(tensors(arguments), versions, strict=True)] == changed
+
+
+def test_a_backward_pass_refuses_states_that_a_step_has_since_changed():
+    function, arguments = ssd_scan_without_states(5)
+    state = torch.randn(3, 2, 8, 16)
+    out = function(**arguments, initial_states=state)
+    tegula.ssd_step(**ssd_step(3)[1] | {"state": state})
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_a_lazily_negated_view_keeps_its_sign():
+    x = torch.randn(4, 8, dtype=torch.complex64).conj().imag
+    assert torch.equal(tegula.transpose(x), x.T)
+
+
+def test_a_tangent_is_refused_rather_than_dropped():
+    x = torch.randn(2, 8)
+    with forward_ad.dual_level():
+        assert torch.equal(tegula.convert(x), x)
+        with pytest.raises(NotImplementedError, match="rms_norm has no forward-mode gradient"):
+            tegula.rms_norm(x, forward_ad.make_dual(x[0], x[1]))
+
+
+@pytest.mark.gpu
+def test_a_workspace_that_does_not_fit_raises_pytorchs_own_error():
+    q, cache = (torch.ones(1, size, heads, 576, device="cuda").bfloat16() for size, heads in ((1, 16), (9000, 1)))
+    lengths = torch.tensor([9000], device="cuda").int()
+    out, lse = tegula.mla_decode(q, cache, lengths, value_width=512)
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(0.0)
+    try:
+        # Nothing is cached for a stream of this priority.
+        with torch.cuda.stream(torch.cuda.Stream(priority=-1)), pytest.raises(torch.OutOfMemoryError):
+            tegula.mla_decode(q, cache, lengths, out=out, lse=lse)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 def _flash_mla(q, cache, table, lengths):

@@ -13,7 +13,7 @@ from tegula._operator import is_plain
 from tegula.compat.causal_conv1d.causal_conv1d_interface import is_silu
 from tegula.mixer import mixer_and_scan
 from tegula.norm import rms_norm
-from tegula.ssd import ssd_scan
+from tegula.ssd import dt_bounds, ssd_scan
 
 
 def mamba_chunk_scan_combined(
@@ -64,8 +64,9 @@ def mamba_chunk_scan_combined(
         varlen = None if varlen is None else forward_only("ssd_scan's varlen state", varlen, out)
     else:  # Going through `ssd_scan` would add to the host time.
         out = torch.empty_like(x, memory_format=torch.contiguous_format)
+        dt_min, dt_max = dt_bounds("mamba_chunk_scan_combined", dt_limit)
         _library.native.run_ssd_scan(
-            x, dt, A, B, C, out, D, z, dt_bias, dt_softplus, *dt_limit, None, seq_idx,
+            x, dt, A, B, C, out, D, z, dt_bias, dt_softplus, dt_min, dt_max, None, seq_idx,
             initial_states, None, final, None, last_tokens, varlen, None, -1, None,
         )  # fmt: skip
     if final is None and varlen is None:
