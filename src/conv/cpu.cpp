@@ -1,10 +1,12 @@
-// The convolution's main loops on a CPU. A task walks a few vectors of channels along one part of the tokens.
+// The convolution on a CPU. A task walks a few vectors of channels along one part of the tokens, unless those are
+// contiguous.
 #include <algorithm>
 #include <optional>
 
 #include "tegula/math/integer.h"
 
 #include "conv/cpu_columns.h"
+#include "conv/cpu_runs.h"
 #include "conv/cpu_states.h"
 #include "conv/cpu_step.h"
 #include "conv/walk.h"
@@ -57,12 +59,14 @@ void run_forward(const Problem& problem, const Resources& /*resources*/) {
       walk.forward(p, Part::of(p, part, parts));
     });
   };
-  cpu::with_channels(run, problem.channels, problem.x, problem.out);
+  has_runs(problem) ? forward_runs(problem) : cpu::with_channels(run, problem.channels, problem.x, problem.out);
   write_final_states(problem);
 }
 
 // It does not depend on the number of threads, so the sums do not either.
-int backward_parts(const Problem& p) { return std::min(128, ceil_div(p.tokens(), 2 * part_tokens)); }
+int backward_parts(const Problem& p) {
+  return std::min(128, ceil_div(p.tokens(), has_runs(p) ? run_tokens : 2 * part_tokens));
+}
 
 size_t backward_workspace(const BackwardProblem& p, const DeviceInfo& /*device*/) {
   return p.sums(backward_parts(p)).bytes();
@@ -76,7 +80,8 @@ void run_backward(const BackwardProblem& problem, const Resources& resources) {
       walk.backward(p, part, sums);
     });
   };
-  cpu::with_channels(run, problem.channels, problem.x, problem.out, problem.dx);
+  has_runs(problem) ? backward_runs(problem, sums)
+                    : cpu::with_channels(run, problem.channels, problem.x, problem.out, problem.dx);
   sums.add_up_on_cpu();
   write_state_gradients(problem);
 }

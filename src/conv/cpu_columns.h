@@ -2,13 +2,16 @@
 #pragma once
 
 #include "conv/walk.h"
-#include "cpu/convert.h"
+#include "cpu/channels.h"
 
 namespace tegula::conv::inline TEGULA_CPU_LEVEL {
 
 using cpu::Floats;
 using cpu::lanes;
 using cpu::Line;
+
+using AnyChannels = cpu::Channels<cpu::Known::nothing>;
+using VectorTaps = Taps<AnyChannels>;
 
 /// Element i of the result is element `Source{}(i)` of four vectors, laid one after the other.
 template <class Source>
@@ -22,6 +25,8 @@ template <class Source>
 template <int Size>
 struct Columns {
   Floats column[4] = {};
+
+  Columns() = default;
 
   [[gnu::always_inline]] Columns(const Line& line, int channel) {
     Floats rows[4] = {};

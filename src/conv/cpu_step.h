@@ -1,4 +1,4 @@
-// The usual convolution step on vectors of channels: four taps, and a dense state that is shifted in place.
+// The usual convolution step on a CPU, in vectors of channels.
 #pragma once
 
 #include <algorithm>
@@ -19,18 +19,51 @@ inline void write_zeros(const cpu::Lines& out, int channels) {
   }
 }
 
-template <int Size, cpu::Known What>
+/// Some channels of one slot. Either each channel's `Size` inputs lie together, or each token's channels.
+template <int Size, cpu::Known What, bool ByToken>
+class StepState {
+ public:
+  StepState(const View<4>& states, int slot, int first_channel, int channels)
+      : line_(Line::along(states, ByToken ? 1 : 2, channels * (ByToken ? 1 : Size), std::max(slot, 0), first_channel)
+                  .template as<What>()),
+        token_bytes_(states.strides[2] * size_of(states.dtype)) {}
+
+  void prefetch(int channel) const {
+    for (int k = 0; k < Size; k += !ByToken && What == cpu::Known::bf16 ? 2 : 1) {
+      ByToken ? token(k).prefetch(channel) : line_.prefetch(channel * Size + k * lanes);
+    }
+  }
+
+  [[nodiscard]] Columns<Size> load(int channel) const {
+    if constexpr (!ByToken) return {line_, channel};
+    Columns<Size> inputs;
+    for (int k = 0; k < Size; ++k) inputs.column[k] = token(k).load(channel);
+    return inputs;
+  }
+
+  void store(int channel, const Columns<Size>& inputs) const {
+    if constexpr (!ByToken) return inputs.store(line_, channel);
+    for (int k = 0; k < Size; ++k) token(k).store(channel, inputs.column[k]);
+  }
+
+ private:
+  [[nodiscard]] Line token(int place) const { return line_.moved(place * token_bytes_); }
+
+  Line line_;
+  int64_t token_bytes_;
+};
+
+template <int Size, cpu::Known What, bool ByToken>
 [[gnu::flatten]] void step_rows(const StepProblem& p, int first_row, int end_row, int first_channel) {
-  using Channels = cpu::Channels<cpu::Known::nothing>;
   const int count = std::min(step_channels, p.channels - first_channel);
-  std::optional<Taps<Channels>> filters[step_channels / lanes];
+  std::optional<VectorTaps> filters[step_channels / lanes];
   for (int i = 0; i * lanes < count; ++i) {
-    filters[i] = load_taps(p, Channels{first_channel + i * lanes, first_channel + count});
+    filters[i] = load_taps(p, AnyChannels{first_channel + i * lanes, first_channel + count});
   }
 
   const bool silu = p.silu;
   const auto states_of = [&](int slot) {
-    return Line::along(p.pool.states, 2, count * Size, std::max(slot, 0), first_channel).template as<What>();
+    return StepState<Size, What, ByToken>(p.pool.states, slot, first_channel, count);
   };
   const auto tokens_of = [&](const View<3>& view, int row) {
     cpu::Lines lines(view, 1, p.length, count, row, 0, first_channel);
@@ -44,18 +77,18 @@ template <int Size, cpu::Known What>
       write_zeros(out, count);
       continue;
     }
-    const Line states = states_of(slot);
+    const auto states = states_of(slot);
     const cpu::Lines x = tokens_of(p.x, row);
     const int next = std::min(row + 1, p.batch - 1);
-    const Line next_states = states_of(p.pool.slot_of(next));
+    const auto next_states = states_of(p.pool.slot_of(next));
     const Line next_x = tokens_of(p.x, next).first;
     const Line next_out = tokens_of(p.out, next).first;
     for (int channel = 0; channel < count; channel += lanes) {
-      for (int k = 0; k < Size; k += What == cpu::Known::bf16 ? 2 : 1) next_states.prefetch(channel * Size + k * lanes);
+      next_states.prefetch(channel);
       next_x.prefetch(channel);
       next_out.prefetch(channel);
-      const Taps<Channels>& taps = *filters[channel / lanes];  // NOLINT(bugprone-unchecked-optional-access)
-      Columns<Size> state(states, channel);
+      const VectorTaps& taps = *filters[channel / lanes];  // NOLINT(bugprone-unchecked-optional-access)
+      Columns<Size> state = states.load(channel);
       Floats(&column)[4] = state.column;
       for (int token = 0; token < x.count; ++token) {
         const Floats input = x[token].load(channel);
@@ -63,15 +96,13 @@ template <int Size, cpu::Known What>
 #pragma GCC unroll 4
         for (int k = 0; k < Size; ++k) column[k] = k + 1 < Size ? column[k + 1] : input;
       }
-      state.store(states, channel);
+      states.store(channel, state);
     }
   }
 }
 
 inline void run_step(const StepProblem& p, const Resources& /*resources*/) {
-  const int64_t* strides = p.pool.states.strides;
-  if (p.length == 0 || p.positions || p.width != most_width || p.size > most_width || strides[2] != 1 ||
-      strides[1] != p.size) {
+  if (!p.is_usual()) {
     step_each_channel(p);
     return;
   }
@@ -80,7 +111,11 @@ inline void run_step(const StepProblem& p, const Resources& /*resources*/) {
   const auto rows = static_cast<int>(std::clamp<int64_t>(int64_t{p.batch} * blocks / (4 * thread_count()), 1, 32));
   const bool is_dense = p.x.strides[2] == 1 && p.out.strides[2] == 1 && p.channels % lanes == 0;
   cpu::with_known(p.x.dtype, is_dense && p.pool.states.dtype == p.x.dtype, [&]<cpu::Known What>() {
-    const auto step = p.size == most_width ? step_rows<most_width, What> : step_rows<most_history, What>;
+    const auto of_size = [&]<int Size>() {
+      return p.has_state_by_token() ? step_rows<Size, What, true> : step_rows<Size, What, false>;
+    };
+    const auto step =
+        p.size == most_width ? of_size.template operator()<most_width>() : of_size.template operator()<most_history>();
     parallel_for(int64_t{ceil_div(p.batch, rows)} * blocks, 0.3 * p.batch * (p.length + 1) * p.channels,
                  [&](int64_t task, int /*thread*/) {
                    const int first = static_cast<int>(task / blocks) * rows;

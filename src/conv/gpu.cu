@@ -5,6 +5,7 @@
 
 #include "conv/gpu_filter.h"
 #include "conv/gpu_runs.h"
+#include "conv/gpu_step.h"
 #include "conv/states.h"
 
 namespace tegula::conv {
@@ -99,11 +100,14 @@ struct EachChannel {
   }
 };
 
+void launch(const auto& kernel, int64_t blocks, const Resources& resources) {
+  tile::launch(kernel, {.blocks = blocks, .stream = resources.stream, .overlap_previous = true});
+}
+
 template <class Job>
-void launch_job(const Job& job, void* stream) {
+void launch_job(const Job& job, const Resources& resources) {
   const int splits = job.is_sparse() ? 1 : ceil_div(job.p.channels, EachChannel<Job>::threads);
-  tile::launch(EachChannel<Job>{job, splits},
-               {.blocks = int64_t{job.items()} * splits, .stream = stream, .overlap_previous = true});
+  launch(EachChannel<Job>{job, splits}, int64_t{job.items()} * splits, resources);
 }
 
 // The alignment of tensors whose tokens are contiguous, or 0 if a walk along their channels does better.
@@ -123,26 +127,23 @@ auto with_runs(DType dtype, int alignment, Body body) {
 }
 
 void launch_forward(const Problem& p, const Resources& resources) {
-  const auto launch = [&](const auto& kernel, int64_t blocks) {
-    tile::launch(kernel, {.blocks = blocks, .stream = resources.stream, .overlap_previous = true});
-  };
   if (const int alignment = run_alignment(p, p.x, p.out); alignment > 0) {
     with_runs(p.x.dtype, alignment, [&]<class Tokens>() {
       const int channels = Run<Tokens>::warp_channels(p, resources.device);
-      launch(ForwardRuns<Tokens>{p, channels}, Run<Tokens>::blocks(p, channels));
+      launch(ForwardRuns<Tokens>{p, channels}, Run<Tokens>::blocks(p, channels), resources);
     });
     return;
   }
   gpu::with_channels(p.x.dtype, gpu::alignment(p.channels, p.x, p.out), [&]<class Channels>() {
     Walkers<Channels> walkers(p, resources.device, Forward<Channels>::blocks_per_multiprocessor);
     if (walkers.parts > 0) walkers.parts *= ceil_div(ceil_div(p.tokens(), most_forward_part), walkers.parts);
-    launch(Forward<Channels>{p, walkers}, walkers.blocks());
+    launch(Forward<Channels>{p, walkers}, walkers.blocks(), resources);
   });
 }
 
 void run_forward(const Problem& p, const Resources& resources) {
   launch_forward(p, resources);
-  launch_job(FinalStates{p}, resources.stream);
+  launch_job(FinalStates{p}, resources);
 }
 
 template <class Body>
@@ -166,112 +167,21 @@ size_t backward_workspace(const BackwardProblem& p, const DeviceInfo& device) {
 
 void run_backward(const BackwardProblem& p, const Resources& resources) {
   with_backward(p, resources.device, resources.workspace, [&](const auto& kernel, int64_t blocks) {
-    tile::launch(kernel, {.blocks = blocks, .stream = resources.stream, .overlap_previous = true});
+    launch(kernel, blocks, resources);
     kernel.sums.add_up_on_gpu(resources.stream);
   });
-  launch_job(StateGradients{p}, resources.stream);
-}
-
-// The step that models take: a token or a few through a full filter, on a state of x's type that holds `Size` inputs. A
-// thread takes 16 bytes of x. The general step spends most of its time on finding out types and sizes.
-template <class T, int Size, bool OneToken>
-struct WideStep {
-  static constexpr int threads = block_threads;
-  using Channels = gpu::Channels<T>;
-  using Values = Channels::Values;
-  using State = Interleaved<Channels, T, Size>;
-
-  StepProblem p;
-  bool is_aligned = gpu::fits(p.x, p.channels);  ///< A few heads put the rows of a projection out of line.
-  int row_blocks = ceil_div(p.channels, threads* Channels::width);
-
-  TEGULA_DEVICE void operator()() const {
-    const int row = tile::block_index() / row_blocks;
-    const Channels at{(tile::block_index() % row_blocks * threads + tile::thread_index()) * Channels::width};
-    if (at.first < p.channels) prefetch(row, at);
-    tile::wait_for_previous_grid();
-    tile::allow_next_grid();
-    if (at.first >= p.channels) return;
-    const int slot = p.pool.slot_of(row);
-    const int length = OneToken ? 1 : p.length;
-    if (slot == no_slot) {
-      for (int token = 0; token < length; ++token) at.store(p.out, Values{}, row, token);
-      return;
-    }
-
-    // Either each channel's inputs lie together, or each token's.
-    const View<4>& states = p.pool.states;
-    const bool by_token = states.strides[1] == 1;
-    T* const state = states.at<T>(slot, at.first);
-    const auto kept = [&](int place) {
-      return reinterpret_cast<typename Channels::Raw*>(state + place * states.strides[2]);
-    };
-    auto x = fetch(at, row, 0);
-    const Taps<Channels> taps = dense_taps(p, at);
-    Values inputs[Size + 1];
-    if (by_token) {
-      TEGULA_UNROLL
-      for (int place = 0; place < Size; ++place) inputs[place] = Channels::widen(tile::load_global(kept(place)));
-    } else {
-      State::load(inputs, state);
-    }
-
-    TEGULA_NO_UNROLL
-    for (int token = 0; token < length; ++token) {
-      inputs[Size] = Channels::widen(x);
-      if (token + 1 < length) x = fetch(at, row, token + 1);
-      const History<Values> history{{inputs[Size - 3], inputs[Size - 2], inputs[Size - 1]}};
-      at.store(p.out, taps.output(history, inputs[Size], p.silu), row, token);
-      TEGULA_UNROLL
-      for (int place = 0; place < Size; ++place) inputs[place] = inputs[place + 1];
-    }
-    if (by_token) {
-      TEGULA_UNROLL
-      for (int place = 0; place < Size; ++place) tile::store_global(kept(place), Channels::narrow(inputs[place]));
-    } else {
-      State::store(state, inputs);
-    }
-  }
-
- private:
-  [[nodiscard]] TEGULA_DEVICE Channels::Raw fetch(Channels at, int row, int token) const {
-    if (is_aligned) return at.fetch(p.x, row, token);
-    return Channels::narrow(at.gather(p.x, p.x.offset(row, token), p.x.strides[2]));
-  }
-
-  // The kernel before may still run, and may write the slots, so only a state that needs none is asked for.
-  TEGULA_DEVICE void prefetch(int row, Channels at) const {
-    if (row == 0) {
-      at.prefetch_parameter(p.weight, most_width);
-      at.prefetch_parameter(p.bias);
-    }
-    if (!p.pool.slots) tile::prefetch_global(p.pool.states.at<T>(row, at.first));
-  }
-};
-
-bool is_wide(const StepProblem& p) {
-  const View<4>& states = p.pool.states;
-  const bool by_token = states.strides[1] == 1;
-  const bool by_channel = states.strides[1] == p.size && states.strides[2] == 1;
-  const auto offsets = static_cast<uintptr_t>(states.strides[0] | (by_token ? states.strides[2] : 0));
-  return p.length > 0 && p.size <= most_width && !p.positions && states.dtype == p.x.dtype &&
-         (by_token || by_channel) &&
-         (offsets * size_of(states.dtype) | reinterpret_cast<uintptr_t>(states.data)) % 16 == 0 &&
-         has_dense_filter(p) && gpu::fits(p.out, p.channels);
+  launch_job(StateGradients{p}, resources);
 }
 
 void run_step(const StepProblem& p, const Resources& resources) {
   if (!is_wide(p)) {
-    launch_job(Step{p}, resources.stream);
+    launch_job(Step{p}, resources);
     return;
   }
-  const auto launch = [&](const auto& kernel) {
-    tile::launch(
-        kernel, {.blocks = int64_t{p.batch} * kernel.row_blocks, .stream = resources.stream, .overlap_previous = true});
-  };
+  const auto run = [&](const auto& kernel) { launch(kernel, int64_t{p.batch} * kernel.row_blocks, resources); };
   with_float_type(p.x.dtype, [&]<class T>() {
     const auto with_size = [&]<int Size>() {
-      p.length == 1 ? launch(WideStep<T, Size, true>{p}) : launch(WideStep<T, Size, false>{p});
+      p.length == 1 ? run(WideStep<T, Size, true>{p}) : run(WideStep<T, Size, false>{p});
     };
     p.size == most_width ? with_size.template operator()<most_width>() : with_size.template operator()<most_history>();
   });

@@ -121,6 +121,16 @@ struct StepProblem : Filter {
   Pool pool;  ///< Of [slot, channel, size].
   int size;
   View<1> positions;
+
+  /// Whether a token's channels lie together in a state.
+  [[nodiscard]] TEGULA_HOST_DEVICE bool has_state_by_token() const { return pool.states.strides[1] == 1; }
+
+  /// The step that models take: a full filter, on a short state that is shifted, and is dense one way or the other.
+  [[nodiscard]] bool is_usual() const {
+    const bool by_channel = pool.states.strides[1] == size && pool.states.strides[2] == 1;
+    return length > 0 && width == most_width && size <= most_width && !positions &&
+           (by_channel || has_state_by_token());
+  }
 };
 
 extern const Kernel<Problem> forward_gpu;

@@ -21,6 +21,26 @@ struct Part {
   }
 };
 
+/// Calls `visit(sequence, first, last)` for each sequence's share of a part, and `fill(row, first, last)` for each
+/// gap's.
+template <class Fill, class Visit>
+TEGULA_DEVICE void for_each_stretch(const Problem& p, Part part, Fill fill, Visit visit) {
+  TEGULA_NO_UNROLL
+  for (int position = part.begin; position < part.end;) {
+    const int row = position / p.length;
+    const int first = position - row * p.length;
+    const int limit = part.end - row * p.length;
+    const Sequence sequence = p.around(row, first, limit + most_history);
+    const int last = sequence.end < limit ? sequence.end : limit;
+    if (sequence.is_gap) {
+      fill(row, first, last);
+    } else {
+      visit(sequence, first, last);
+    }
+    position += last - first;
+  }
+}
+
 /// The last few values of something, oldest first.
 template <class Values>
 struct History {
@@ -145,7 +165,7 @@ class Walk {
   TEGULA_DEVICE Walk(const Problem& p, Channels at) : Walk(Taps<Channels>::gather(p, at), at) {}
 
   TEGULA_DEVICE void forward(const Problem& p, Part part) const {
-    for_each_stretch(p, p.out, part, [&](const Sequence& sequence, int first, int last) {
+    for_each_stretch(p, part, clear(p.out), [&](const Sequence& sequence, int first, int last) {
       History<Values> inputs = history(p, sequence, first);
       const auto fetch = [&](int token) { return at_.fetch(p.x, sequence.row, token); };
       stream_tokens(first, last, last, fetch, [&](int token, const Channels::Raw& raw) {
@@ -164,7 +184,7 @@ class Walk {
   }
 
   TEGULA_DEVICE void backward(const BackwardProblem& p, Part part, Values (&totals)[most_width + 1]) const {
-    for_each_stretch(p, p.dx, part, [&](const Sequence& sequence, int first, int last) {
+    for_each_stretch(p, part, clear(p.dx), [&](const Sequence& sequence, int first, int last) {
       differentiate(p, sequence, first, last, totals);
     });
   }
@@ -175,24 +195,12 @@ class Walk {
     Channels::Raw dout;
   };
 
-  // Calls `visit(sequence, first, last)` for each sequence's share of a part, and gives gaps zeros in `written`.
-  template <class Visit>
-  TEGULA_DEVICE void for_each_stretch(const Problem& p, const View<3>& written, Part part, Visit visit) const {
-    TEGULA_NO_UNROLL
-    for (int position = part.begin; position < part.end;) {
-      const int row = position / p.length;
-      const int first = position - row * p.length;
-      const int limit = part.end - row * p.length;
-      const Sequence sequence = p.around(row, first, limit + most_history);
-      const int last = sequence.end < limit ? sequence.end : limit;
-      if (sequence.is_gap) {
-        TEGULA_NO_UNROLL
-        for (int token = first; token < last; ++token) at_.store(written, Values{}, row, token);
-      } else {
-        visit(sequence, first, last);
-      }
-      position += last - first;
-    }
+  // What a gap gets.
+  [[nodiscard]] TEGULA_DEVICE auto clear(const View<3>& written) const {
+    return [this, &written](int row, int first, int last) {
+      TEGULA_NO_UNROLL
+      for (int token = first; token < last; ++token) at_.store(written, Values{}, row, token);
+    };
   }
 
   [[nodiscard]] TEGULA_DEVICE History<Values> history(const Problem& p, const Sequence& sequence, int first) const {

@@ -95,6 +95,13 @@ def test_a_warp_takes_several_channels_of_contiguous_tokens(backend, length, req
     check(inputs(backend, (2, length, 5003 if backend.name == "cuda" else 35), torch.bfloat16, layout="transposed"))
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_contiguous_tokens_of_any_length(backend, dtype):
+    shapes = [(2, 33, 19), (2, 46, 5), *([(1, 8213, 3), (3, 2801, 2)] if backend.name != "emulated" else [])]
+    for shape, kernel in itertools.product(shapes, backend.kernels("causal_conv")):
+        check(inputs(backend, shape, dtype, layout="transposed", states=shape[0]), kernel)
+
+
 @pytest.mark.parametrize("layout", ["even", "odd"])
 def test_16_bit_rows_out_of_line(backend, layout):
     check(inputs(backend, (2, 37, 40), torch.bfloat16, layout=layout, states=2))
@@ -155,6 +162,17 @@ def test_step_all_in_one_type(backend, dtype, size, bias):
     exact = in_float64(case)
     assert_near(tegula.causal_conv_step(**case), reference.causal_conv_step(**exact))
     assert torch.equal(case["state"].cpu().double(), exact["state"])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("size", "channels"), [(3, 64), (4, 64), (3, 1100)])
+def test_step_on_states_whose_channels_are_contiguous(backend, dtype, size, channels):
+    for kernel in backend.kernels("causal_conv_step"):
+        case = inputs(backend, (3, 2, channels), dtype) | {"slots": indices(backend, [2, -1, 0])}
+        case["state"] = amid_nan(backend, (3, channels, size), dtype, "transposed")
+        exact = in_float64(case)
+        assert_near(tegula.causal_conv_step(**case, kernel=kernel), reference.causal_conv_step(**exact))
+        assert torch.equal(case["state"].cpu().double(), exact["state"])
 
 
 def test_a_second_derivative_is_refused(backend):
