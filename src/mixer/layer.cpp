@@ -1,6 +1,7 @@
 #include "mixer/layer.h"
 
 #include "conv/checks.h"
+#include "norm/checks.h"
 #include "ssd/checks.h"
 
 namespace tegula::mixer {
@@ -46,10 +47,7 @@ void Layer::read_parameters() const {
   ssd::step_rule(operation, true, options_.dt_min, options_.dt_max);
   if (!weights_.norm_weight) return;
   operands_.read_floats("norm_weight", *weights_.norm_weight).shape({{"heads * head_dim", inner}});
-  if (const int64_t size = options_.norm_group_size.value_or(inner); size <= 0 || inner % size != 0) {
-    refuse(operation, "norm_group_size must divide the ", inner, " channels, found ", size);
-  }
-  if (!(options_.eps >= 0)) refuse(operation, "eps must not be negative, found ", options_.eps);
+  norm::check_options(operation, "norm_group_size", options_.norm_group_size.value_or(inner), inner, options_.eps);
 }
 
 void Layer::require_even_tokens(const Argument& argument, const Tensor& tensor) const {

@@ -1,6 +1,7 @@
 #include "tegula/norm.h"
 
 #include "cpu/level.h"
+#include "norm/checks.h"
 #include "norm/problem.h"
 #include "runtime/operands.h"
 
@@ -31,10 +32,7 @@ Problem read_inputs(std::string_view operation, Operands& operands, const RmsNor
   const int channels = counted(x, "channels", norm.x.shape[1], 1 << 24);
   if (channels == 0) x.refuse("must have at least 1 channel, found 0");
   const int64_t group_size = norm.group_size.value_or(channels);
-  if (group_size <= 0 || channels % group_size != 0) {
-    refuse(operation, "group_size must divide the ", channels, " channels, found ", group_size);
-  }
-  if (!(norm.eps >= 0)) refuse(operation, "eps must not be negative, found ", norm.eps);
+  norm::check_options(operation, "group_size", group_size, channels, norm.eps);
   const auto groups = static_cast<int>(channels / group_size);
   operands.read_floats("weight", norm.weight).shape({{"channels", channels}});
   if (norm.bias) operands.read_floats("bias", *norm.bias).shape({{"channels", channels}});
