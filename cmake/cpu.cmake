@@ -4,7 +4,8 @@ file(GLOB cpu_sources CONFIGURE_DEPENDS src/*/cpu*.cpp)
 
 # The CPU kernels that are written on src/cpu's vectors.
 set(vector_sources src/conv/cpu.cpp src/layout/cpu_copy.cpp src/layout/cpu_quantize.cpp src/mla/cpu.cpp
-  src/mla/cpu_transfer.cpp src/norm/cpu.cpp src/ssd/cpu.cpp src/ssd/cpu_backward.cpp src/ssd/cpu_step.cpp)
+  src/mla/cpu_merge.cpp src/mla/cpu_transfer.cpp src/norm/cpu.cpp src/ssd/cpu.cpp src/ssd/cpu_backward.cpp
+  src/ssd/cpu_step.cpp)
 list(TRANSFORM vector_sources PREPEND ${PROJECT_SOURCE_DIR}/)
 list(REMOVE_ITEM cpu_sources ${vector_sources})
 

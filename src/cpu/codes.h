@@ -104,12 +104,11 @@ template <class Word, class T>
   return word_of_panels<Word>(0, [&](int panel) { return decode_floats<T>(codes + bytes_of<T>(panel * lanes)); });
 }
 
-/// Decodes `count` values into vectors that lie `stride` apart. The last is filled with zeros.
+/// Decodes `count` values into vectors. The last is filled with zeros.
 template <class Word, class T>
-[[gnu::always_inline]] inline void decode(Vector<Word>* target, const std::byte* codes, int count,
-                                          ptrdiff_t stride = 1) {
+[[gnu::always_inline]] inline void decode(Vector<Word>* target, const std::byte* codes, int count) {
   constexpr int each = lanes * values_in<Word>;
-  for (; count >= each; count -= each, codes += bytes_of<T>(each), target += stride) {
+  for (; count >= each; count -= each, codes += bytes_of<T>(each), ++target) {
     *target = decode_words<Word, T>(codes);
   }
   if (count > 0) [[unlikely]] {

@@ -89,6 +89,8 @@ template <class Body>
 /// writes do nothing.
 class Line {
  public:
+  Line() = default;
+
   /// Starts at an element of the tensor.
   template <int Rank, class... Index>
   Line(const View<Rank>& view, int size, Index... index)
@@ -154,8 +156,8 @@ class Line {
     return {static_cast<const std::byte*>(data_), stride_ == 1 ? size_ * size_t{dtype_ == DType::f32 ? 4U : 2U} : 0};
   }
 
-  [[gnu::always_inline]] void prefetch(int first) const {
-    cpu::prefetch(reinterpret_cast<uintptr_t>(data_) + first * stride_ * (dtype_ == DType::f32 ? 4 : 2));
+  [[gnu::always_inline]] void prefetch(int first, int64_t bytes = 0) const {
+    cpu::prefetch(reinterpret_cast<uintptr_t>(data_) + bytes + first * stride_ * (dtype_ == DType::f32 ? 4 : 2));
   }
 
   [[nodiscard, gnu::always_inline]] Line moved(int64_t bytes) const {
@@ -227,6 +229,9 @@ struct Lines {
         count(count) {}
 
   [[gnu::always_inline]] Line operator[](int index) const { return first.moved(index * stride_bytes); }
+
+  /// The line may be past the last.
+  [[gnu::always_inline]] void prefetch(int index, int element) const { first.prefetch(element, index * stride_bytes); }
 
   /// Calls `body(lines)`, as `Line::with_width` does.
   template <class Body>

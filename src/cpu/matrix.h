@@ -74,7 +74,6 @@ template <class Word, class Panel>
 template <class Word>
 struct Matrix {
   static constexpr bool paired = std::same_as<Word, Pair>;
-  static constexpr bool has_dense_steps = true;
 
   Vector<Word>* data;
   ptrdiff_t rows;
@@ -96,6 +95,12 @@ struct Matrix {
   [[nodiscard]] Matrix from_row(int row) const {
     Matrix other = *this;
     other.data += row;
+    return other;
+  }
+  [[nodiscard]] Matrix from_panel(int panel) const {
+    Matrix other = *this;
+    other.data += panel * stride();
+    other.panels -= panel;
     return other;
   }
   [[nodiscard]] Matrix first_panels(int count) const {
@@ -221,7 +226,7 @@ void transpose(Matrix<Word> to, Matrix<Word> from, int rows = INT_MAX) {
       Vector<Word> block[lanes];
 #pragma GCC unroll 16
       for (int k = 0; k < lanes; ++k) block[k] = from(i * lanes + k, j);
-      transpose_square(block, [](auto part, auto a, auto b) { return interleave<part>(a, b); });
+      transpose_pieces(block);
 #pragma GCC unroll 16
       for (int k = 0; k < lanes; ++k) to(j * lanes + k, i) = block[k];
     }

@@ -2,8 +2,7 @@
 // of the right one.
 //
 // An operand gives a reader for `lanes` steps of the sum from `k`, a multiple of `lanes`. On the left that is
-// `words(first_row, k)(row, step)`, an address, and on the right `vectors(k, first_panel)(step, panel)`. A left operand
-// `has_dense_steps` if the words of two steps are neighbours.
+// `words(first_row, k)(row, step)`, an address, and on the right `vectors(k, first_panel)(step, panel)`.
 #pragma once
 
 #include "cpu/matrix.h"
@@ -14,8 +13,6 @@ namespace tegula::cpu::inline TEGULA_CPU_LEVEL {
 /// A left matrix that is read with its axes exchanged, at no cost.
 template <class Word>
 struct Transposed {
-  static constexpr bool has_dense_steps = false;
-
   explicit Transposed(Matrix<Word> matrix) : matrix(matrix) {}
 
   [[nodiscard, gnu::always_inline]] auto words(int first_row, int k) const {
@@ -36,11 +33,12 @@ struct Transposed {
 
 /// Sums take half of the registers.
 constexpr int wide_panels = registers / lanes >= 8 ? 4 : 2;
+constexpr int tile_rows = std::min(registers / 2 / wide_panels, lanes);
 
 /// Part of a product.
-template <int Panels>
+template <int Panels, int Rows = tile_rows>
 struct Tile {
-  static constexpr int rows = std::min(registers / 2 / wide_panels, lanes);
+  static constexpr int rows = Rows;
 
   int first_row;
   int first_panel;
@@ -50,11 +48,16 @@ struct Tile {
   template <class Left, class Right>
   [[gnu::always_inline]] void add(const Left& left, const Right& right, int first, int end,
                                   Prefetcher* prefetcher = nullptr) {
-    if constexpr (Panels == 1 && Left::has_dense_steps) {
-      add_in_twos(left, right, first, end, prefetcher);
-    } else {
-      for_each_step<1>(left, right, first, end, prefetcher,
-                       [&](auto word, auto vector, ptrdiff_t step, auto /*count*/) { add_term(word, vector, step); });
+    for (int k = first / lanes * lanes; k < end; k += lanes) {
+      Prefetcher::Sweep sweep = prefetcher != nullptr ? prefetcher->next(lanes) : Prefetcher::Sweep{};
+      const auto word = left.words(first_row, k);
+      const auto vector = right.vectors(k, first_panel);
+      const ptrdiff_t steps = std::min(lanes, end - k);
+#pragma GCC unroll 1
+      for (ptrdiff_t step = std::max(first - k, 0); step < steps; ++step) {
+        if (prefetcher != nullptr) sweep.step();
+        add_term(word, vector, step);
+      }
     }
   }
 
@@ -96,58 +99,6 @@ struct Tile {
   }
 
  private:
-  // Calls `visit(word, vector, step, count)`, for a constant `count` of steps: `Together`, or a last single one.
-  template <int Together, class Left, class Right, class Visit>
-  [[gnu::always_inline]] void for_each_step(const Left& left, const Right& right, int first, int end,
-                                            Prefetcher* prefetcher, Visit visit) const {
-    for (int k = first / lanes * lanes; k < end; k += lanes) {
-      Prefetcher::Sweep sweep = prefetcher != nullptr ? prefetcher->next(lanes / Together) : Prefetcher::Sweep{};
-      const auto word = left.words(first_row, k);
-      const auto vector = right.vectors(k, first_panel);
-      const ptrdiff_t steps = std::min(lanes, end - k);
-      ptrdiff_t step = std::max(first - k, 0);
-#pragma GCC unroll 1
-      for (; step + Together <= steps; step += Together) {
-        if (prefetcher != nullptr) sweep.step();
-        visit(word, vector, step, std::integral_constant<int, Together>());
-      }
-      if (Together > 1 && step < steps) [[unlikely]]
-        visit(word, vector, step, std::integral_constant<int, 1>());
-    }
-  }
-
-  // A narrow tile has too few sums to hide their latency, and would load a word for each. So it takes two steps at
-  // once, in alternate lanes of a tile twice as wide.
-  template <class Left, class Right>
-  [[gnu::always_inline]] void add_in_twos(const Left& left, const Right& right, int first, int end,
-                                          Prefetcher* prefetcher) {
-    Floats lower[rows];
-    Floats upper[rows];
-#pragma GCC unroll 16
-    for (int row = 0; row < rows; ++row) {
-      lower[row] = interleave<0, 16>(sums[row][0], Floats{});
-      upper[row] = interleave<1, 16>(sums[row][0], Floats{});
-    }
-    for_each_step<2>(left, right, first, end, prefetcher, [&](auto word, auto vector, ptrdiff_t step, auto count) {
-      using Values = decltype(vector(0, 0));
-      using Bits = std::conditional_t<count == 2, uint64_t, uint32_t>;
-      const Values second = count == 2 ? vector(step + 1, 0) : Values{};
-      const Values low = interleave<0, 16>(vector(step, 0), second);
-      const Values high = interleave<1, 16>(vector(step, 0), second);
-#pragma GCC unroll 16
-      for (int row = 0; row < rows; ++row) {
-        const auto words = std::bit_cast<Values>(Vector<uint64_t, lanes / 2>{} | load_unaligned<Bits>(word(row, step)));
-        lower[row] = multiply_add(words, low, lower[row]);
-        upper[row] = multiply_add(words, high, upper[row]);
-      }
-    });
-    constexpr auto even = [](int i) { return i / 4 * 4 + i % 2 * 2 + i / 2 % 2 * lanes; };
-    constexpr auto odd = [](int i) { return decltype(even){}(i) + 1; };
-#pragma GCC unroll 16
-    for (int row = 0; row < rows; ++row)
-      sums[row][0] = shuffle(lower[row], upper[row], even) + shuffle(lower[row], upper[row], odd);
-  }
-
   template <class LeftWord, class RightVector>
   [[gnu::always_inline]] void add_term(LeftWord word, RightVector vector, ptrdiff_t step) {
     using Word = std::remove_cvref_t<decltype(vector(0, 0)[0])>;
@@ -162,13 +113,15 @@ struct Tile {
   }
 };
 
-/// Calls `body(tile)` with zeroed tiles that cover `rows`, and may go on to a whole vector of rows. The panels must be
-/// a multiple of the tile's. `body` should capture by value, which keeps its pointers in registers.
-template <int Panels, class Body>
-[[gnu::noinline, gnu::flatten]] void for_each_tile_of(int rows, int first_panel, int end_panel, Body body) {
+/// Calls `body(tile)` with zeroed tiles that cover some rows, and may go on to a whole vector of rows. The first row
+/// and the panels must be multiples of the tile's. `body` should capture by value, which keeps its pointers in
+/// registers.
+template <int Panels, int Rows = tile_rows, class Body>
+[[gnu::noinline, gnu::flatten]] void for_each_tile_of(int first_row, int end_row, int first_panel, int end_panel,
+                                                      Body body) {
   for (int panel = first_panel; panel < end_panel; panel += Panels) {
-    for (int index = 0; index * Tile<Panels>::rows < rows; ++index) {
-      Tile<Panels> tile{index * Tile<Panels>::rows, panel};
+    for (int index = first_row / Rows; index * Rows < end_row; ++index) {
+      Tile<Panels, Rows> tile{index * Rows, panel};
       body(tile);
     }
   }
@@ -178,8 +131,8 @@ template <int Panels, class Body>
 template <class Body>
 void for_each_tile(int rows, int panels, Body body) {
   const int wide = panels / wide_panels * wide_panels;
-  for_each_tile_of<wide_panels>(rows, 0, wide, body);
-  if (wide < panels) for_each_tile_of<1>(rows, wide, panels, body);
+  for_each_tile_of<wide_panels>(0, rows, 0, wide, body);
+  if (wide < panels) for_each_tile_of<1>(0, rows, wide, panels, body);
 }
 
 struct Product {
@@ -201,8 +154,8 @@ void multiply(Left left, Right right, Product product, Finish finish) {
 }
 
 /// Stores left x right.
-template <class Word>
-void multiply(Matrix<float> result, Matrix<Word> left, Matrix<Word> right, Product product) {
+template <class Left, class Word>
+void multiply(Matrix<float> result, Left left, Matrix<Word> right, Product product) {
   multiply(left, right, product, [result](int row, int panel, Floats sum) { result(row, panel) = sum; });
 }
 

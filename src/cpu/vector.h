@@ -55,6 +55,24 @@ template <class V>
   return value;
 }
 
+/// Fills a vector with copies of 1, 2 or 4 words, which takes only a load.
+template <class Word, int Count>
+[[gnu::always_inline]] inline Vector<Word> repeat(const void* source) {
+  if constexpr (Count == 1) {
+    return broadcast(load_unaligned<Word>(source));
+  } else if constexpr (Count == 2) {
+    return std::bit_cast<Vector<Word>>(Vector<uint64_t, lanes / 2>{} | load_unaligned<uint64_t>(source));
+  } else {
+#ifdef __AVX512F__
+    return std::bit_cast<Vector<Word>>(_mm512_maskz_broadcast_i32x4(0xffff, load_unaligned<__m128i>(source)));
+#elif defined(__AVX2__)
+    return std::bit_cast<Vector<Word>>(_mm256_broadcastsi128_si256(load_unaligned<__m128i>(source)));
+#else
+    return load_unaligned<Vector<Word>>(source);
+#endif
+  }
+}
+
 /// 0, 1, 2 and so on.
 constexpr Integers lane_numbers = []<int... Lane>(std::integer_sequence<int, Lane...>) {
   return Integers{Lane...};
@@ -87,6 +105,18 @@ template <int Half = lanes / 2>
   }
 }
 
+/// Lays `Count` vectors one after another, and folds each `Count` neighbouring elements into one.
+template <int Count, class V, class Fold>
+[[gnu::always_inline]] inline V fold_neighbours(const V* vectors, Fold fold) {
+  if constexpr (Count == 1) {
+    return *vectors;
+  } else {
+    const V a = fold_neighbours<Count / 2>(vectors, fold);
+    const V b = fold_neighbours<Count / 2>(vectors + Count / 2, fold);
+    return fold(shuffle(a, b, [](int i) { return 2 * i; }), shuffle(a, b, [](int i) { return 2 * i + 1; }));
+  }
+}
+
 /// Transposes a square of units. `mix(part, a, b)` interleaves them, for a `part` that is a constant.
 template <class V, int Side, class Mix>
 [[gnu::always_inline]] inline void transpose_square(V (&lines)[Side], Mix mix) {
@@ -100,6 +130,22 @@ template <class V, int Side, class Mix>
     }
 #pragma GCC unroll 16
     for (int row = 0; row < Side; ++row) lines[row] = mixed[row];
+  }
+}
+
+/// The same, where each vector is cut into `Side` pieces of whole words.
+template <class V, int Side>
+[[gnu::always_inline]] inline void transpose_pieces(V (&lines)[Side]) {
+  if constexpr (Side > 1) {
+    constexpr int words = sizeof(V) / 4;
+    using Line = Vector<uint32_t, words>;
+    transpose_square(lines, [](auto part, V a, V b) {
+      constexpr auto source = [](int i) {
+        constexpr int piece = words / Side;
+        return decltype(part){} * words / 2 + i / piece / 2 * piece + i % piece + i / piece % 2 * words;
+      };
+      return std::bit_cast<V>(shuffle(std::bit_cast<Line>(a), std::bit_cast<Line>(b), source));
+    });
   }
 }
 

@@ -1,9 +1,9 @@
 // Permutations and conversions on a CPU. A buffer brings each patch into the order of the target.
-#include <cstdlib>
 #include <memory>
 
 #include "cpu/pages.h"
 #include "layout/cpu_convert.h"
+#include "layout/cpu_gather.h"
 #include "layout/cpu_stream.h"
 #include "layout/cpu_tasks.h"
 
@@ -50,7 +50,7 @@ void for_each_patch(const Copy& copy, const Copy::Axis& rows, Shape patch, int64
   const Copy::Axis& columns = copy.axis[0];
   const Shape grid{ceil_div(rows.size, patch.rows), ceil_div(columns.size, patch.columns)};
   const int64_t matrices = copy.elements() / (rows.size * columns.size);
-  const bool rows_first = std::abs(rows.from) < std::abs(columns.from);  // Patches follow each other along the source.
+  const bool rows_first = source_stride(rows) < source_stride(columns);  // Patches follow each other along the source.
 
   const auto visit_at = [&](int64_t index, std::byte* buffer) {
     const int64_t earlier = take_index(index, rows_first ? grid.rows : grid.columns);
@@ -75,21 +75,47 @@ void for_each_patch(const Copy& copy, const Copy::Axis& rows, Shape patch, int64
   });
 }
 
+/// The nanoseconds that an element takes in patches, beyond those in a large and even one.
+double overhead_of_patches(const Copy& copy, const Copy::Axis& rows, bool transposed) {
+  constexpr double patch_cost = 80;
+  constexpr double row_cost = 2.5;
+  constexpr double scalar_cost = 0.45;
+  const Copy::Axis& columns = copy.axis[0];
+  const auto width = static_cast<double>(columns.size);
+  const auto height = static_cast<double>(rows.size);
+  const bool target_is_one_run = rows.to == columns.size * columns.to;
+  double cost = patch_cost / (width * height) + (transposed && target_is_one_run ? 0 : row_cost / width);
+  if (!transposed) return cost;
+
+  // Squares leave their edges to single elements, unless the lines are thin and lie end to end.
+  const int64_t side = 16 / copy.from_size;
+  const auto is_thin = [&](int64_t length, int64_t other) { return length < side && other >= 8 * side; };
+  if (is_thin(columns.size, rows.size) && target_is_one_run) return cost;
+  if (is_thin(rows.size, columns.size) && columns.from == rows.size * rows.from) return cost;
+  const auto in_squares = static_cast<double>(rows.size / side * side * (columns.size / side * side));
+  return cost + scalar_cost * (1 - in_squares / (width * height));
+}
+
 void run_copy(const Copy& copy, const Resources& /*resources*/) {
   const Copy::Axis& slowest = copy.axes().back();
   if (slowest.size * slowest.to == copy.elements() * copy.to_size) {
     cpu::expect_writes(copy.target, slowest.size * slowest.to);
   }
-  const bool streams = is_streamed(copy.elements() * (copy.from_size + copy.to_size));
+  const bool streams = is_streamed(copy);
 
   // Columns run along the target. Rows run along the source too, unless that would cut the target's cache lines.
-  const auto source_stride = [](const Copy::Axis& axis) { return std::abs(axis.from); };
   const Copy::Axis& columns = copy.axis[0];
   const Copy::Axis& closest =
       copy.rank == 1 ? copy.axis[1] : *std::ranges::min_element(copy.axes().subspan(1), {}, source_stride);
   const bool transposed = copy.rank > 1 && source_stride(closest) < source_stride(columns);
   const Copy::Axis& rows = transposed || (streams && starts_rows_on_lines(copy)) ? closest : copy.axis[1];
 
+  constexpr double piece_cost = 0.3;  // Nanoseconds.
+  const auto piece_elements = static_cast<double>(Gather::piece_elements(copy));
+  if (piece_cost / piece_elements < overhead_of_patches(copy, rows, transposed) && Gather::suits(copy)) {
+    Gather(copy).run();
+    return;
+  }
   if (streams && transposed && rows.from == copy.from_size && columns.to == copy.to_size) {
     const StreamedTransposition plan(copy, {rows.size, columns.size});
     for_each_patch(copy, rows, plan.region(), plan.buffer_bytes(),

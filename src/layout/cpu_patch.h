@@ -70,7 +70,6 @@ template <int Size, int Bytes>
 struct Crosswise {
   using Element = std::conditional_t<Size == 1, uint8_t, std::conditional_t<Size == 2, uint16_t, uint32_t>>;
   using Line = cpu::Vector<Element, Bytes / Size>;
-  using Pieces = cpu::Vector<uint64_t, Bytes / 8>;
 
   static constexpr int side = Bytes / Size;
   static constexpr int pieces = Bytes / 16;
@@ -121,15 +120,10 @@ struct Crosswise {
     }
 #pragma GCC unroll 2
     for (int i = 0; i < piece_side; ++i, to += to_stride) {
-      Pieces across[pieces];
+      Line across[pieces];
 #pragma GCC unroll 4
-      for (int piece = 0; piece < pieces; ++piece) across[piece] = std::bit_cast<Pieces>(lines[piece][i]);
-      if constexpr (pieces > 1) {
-        cpu::transpose_square(across, [](auto part, Pieces a, Pieces b) {
-          return cpu::shuffle(
-              a, b, [](int k) { return decltype(part){} * pieces + k / 4 * 2 + k % 2 + k / 2 % 2 * 2 * pieces; });
-        });
-      }
+      for (int piece = 0; piece < pieces; ++piece) across[piece] = lines[piece][i];
+      cpu::transpose_pieces(across);
 #pragma GCC unroll 4
       for (int piece = 0; piece < pieces; ++piece)
         std::memcpy(to + piece * piece_side * to_stride, &across[piece], Bytes);

@@ -106,7 +106,7 @@ void quantize_vectors(const Quantize& problem, bool chooses) {
 void dequantize_vectors(const Dequantize& problem) {
   const Regions regions(problem, problem.scale_count() > 1);
   regions.for_each_region([&](const Area& region, Buffer& buffer) {
-    ScaleTable<Rescale> table(problem.scales, regions.scales(region));
+    ScaleTable<cpu::Rescale> table(problem.scales, regions.scales(region));
     table.read();
     regions.for_each_patch(region, [&](const Area& patch) {
       buffer.write_runs(regions.values(patch), problem.value_size(), [&](Patch values, bool is_direct) {

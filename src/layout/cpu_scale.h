@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <bit>
 #include <limits>
-#include <memory>
 
+#include "cpu/scaling.h"
 #include "layout/cpu_convert.h"
 #include "layout/cpu_patch.h"
 
@@ -61,20 +61,6 @@ template <class Value>
   return std::bit_cast<cpu::Integers>(words);
 }
 
-/// Element i is the greatest element of vector i.
-template <int Count = cpu::lanes>
-[[gnu::always_inline]] inline cpu::Integers greatest_of_each(const cpu::Integers* vectors) {
-  if constexpr (Count == 1) {
-    return *vectors;
-  } else {
-    const cpu::Integers a = greatest_of_each<Count / 2>(vectors);
-    const cpu::Integers b = greatest_of_each<Count / 2>(vectors + Count / 2);
-    const cpu::Integers even = cpu::shuffle(a, b, [](int i) { return 2 * i; });
-    const cpu::Integers odd = cpu::shuffle(a, b, [](int i) { return 2 * i + 1; });
-    return even > odd ? even : odd;
-  }
-}
-
 /// In a patch, or in a region of whole blocks.
 constexpr int most_blocks = patch_bytes / 2 / cpu::lanes;
 
@@ -85,7 +71,7 @@ template <class Value>
   cpu::Integers waiting[cpu::lanes];
   unsigned count = 0;
   const auto settle = [&](unsigned first) {
-    cpu::Integers bits = greatest_of_each(waiting);
+    cpu::Integers bits = cpu::greatest_of_each(waiting);
     if constexpr (std::same_as<Value, f16>) {
       bits = std::bit_cast<cpu::Integers>(cpu::widen<f16>(__builtin_convertvector(bits >> 16, cpu::Halves)));
     }
@@ -124,41 +110,6 @@ template <class Value>
   }
 }
 
-/// The inverse of `Unscale`.
-struct Rescale {
-  float scale;
-};
-
-[[gnu::always_inline]] inline cpu::Floats apply(const Rescale& rescale, cpu::Floats values) {
-  return values * rescale.scale;
-}
-
-/// Quotients past 2^127, which every code saturates at, may differ from the scalar rule's.
-[[gnu::always_inline]] inline cpu::Floats apply(const Unscale& unscale, cpu::Floats values) {
-#ifdef __AVX2__
-  static_assert(sizeof unscale == 2 * sizeof(float));
-  const auto* members = reinterpret_cast<const float*>(&unscale);
-  const float scale = members[0];
-  const float reciprocal = members[1];
-  const cpu::Floats guess = values * reciprocal;
-#ifdef __AVX512F__
-  const cpu::Floats remainder = _mm512_fmsub_ps(guess, cpu::broadcast(scale), values);
-  constexpr int keeps_infinities = 0x110000;
-  return _mm512_fixupimm_ps(_mm512_fnmadd_ps(remainder, cpu::broadcast(reciprocal), guess), guess,
-                            _mm512_set1_epi32(keeps_infinities), 0);
-#else
-  const cpu::Floats remainder = _mm256_fmsub_ps(guess, cpu::broadcast(scale), values);
-  const cpu::Floats corrected = _mm256_fnmadd_ps(remainder, cpu::broadcast(reciprocal), guess);
-  return (std::bit_cast<cpu::Integers>(guess) & 0x7fffffff) == 0x7f800000 ? guess : corrected;
-#endif
-#else
-  auto each = std::bit_cast<std::array<float, cpu::lanes> >(values);
-#pragma GCC unroll 1
-  for (float& value : each) value = unscale(value);
-  return std::bit_cast<cpu::Floats>(each);
-#endif
-}
-
 /// Converts a patch, and applies its block's entry in a table to each value. The source is prefetched `ahead`.
 template <class From, class To, class Change>
 [[gnu::noinline, gnu::flatten]] void convert_blocks(const Patch to, const Patch from, const int columns,
@@ -183,7 +134,8 @@ template <class From, class To, class Change>
       const cpu::Floats ready[] = {held[0], held[1], held[2], held[3]};
 #pragma GCC unroll 4
       for (int i = 0; i < 4; ++i) {
-        held[i] = apply(changes[i >> shift], cpu::decode_floats<From>(source + cpu::bytes_of<From>(i * cpu::lanes)));
+        held[i] =
+            cpu::apply(changes[i >> shift], cpu::decode_floats<From>(source + cpu::bytes_of<From>(i * cpu::lanes)));
       }
       if (held_target != nullptr) [[likely]]
         store_codes(held_target, cpu::encode<To>(ready), streams);
@@ -218,18 +170,18 @@ class ScaleTable {
   }
 
   [[nodiscard]] int size() const { return scales_.rows * scales_.columns; }
-  [[nodiscard]] const Change* entries() const { return entries_; }
+  [[nodiscard]] const Change* entries() const { return changes_.entries; }
 
   void read() {
     with_dense([&](const Scales& dense_rules, Patch dense_scales, int bytes) {
       copy_patch(dense_scales, scales_, bytes);
-      fill([=](int i) { return dense_rules.read(int64_t{i} * bytes); });
+      changes_.fill(size(), [=](int i) { return dense_rules.read(int64_t{i} * bytes); });
     });
   }
 
   void choose(const int32_t* largest) {
     with_dense([&](const Scales& dense_rules, Patch dense_scales, int bytes) {
-      fill([=](int i) { return dense_rules.choose(int64_t{i} * bytes, largest[i]); });
+      changes_.fill(size(), [=](int i) { return dense_rules.choose(int64_t{i} * bytes, largest[i]); });
       copy_patch(scales_, dense_scales, bytes);
     });
   }
@@ -249,19 +201,9 @@ class ScaleTable {
                                     : run(Format::e4m3);
   }
 
-  template <class Scale>
-  void fill(Scale scale) {
-    const int count = size();
-    float factors[most_blocks];
-    for (int i = 0; i < count; ++i) factors[i] = scale(i);
-    for (int i = 0; i < count; ++i) std::construct_at(entries_ + i, factors[i]);
-  }
-
   const Scales& rules_;
   Patch scales_;
-  union {
-    Change entries_[most_blocks];
-  };
+  cpu::Changes<Change, most_blocks> changes_;
 };
 
 }  // namespace tegula::layout::inline TEGULA_CPU_LEVEL

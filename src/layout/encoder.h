@@ -19,7 +19,7 @@ TEGULA_DEVICE int32_t largest_of(const std::array<float, Count>& values, int32_t
   return largest;
 }
 
-/// What a kernel does with values that they have read.
+/// What a kernel does with values that it has read.
 struct Encoder {
   std::byte* codes;
   Format format;

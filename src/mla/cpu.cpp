@@ -12,8 +12,8 @@
 namespace tegula::mla::inline TEGULA_CPU_LEVEL {
 namespace {
 
-constexpr int most_pieces = 64;                  // For one block of rows.
-constexpr int merged_rows = cpu::Tile<1>::rows;  // In one task.
+constexpr int most_pieces = 64;              // For one block of rows.
+constexpr int merged_rows = cpu::tile_rows;  // In one task.
 
 // A piece costs as much as some 40 keys to start and to merge, so short requests get few.
 int keys_per_piece(int keys) {
@@ -72,7 +72,7 @@ class Decode {
       pieces_.push_back({rows, piece * share, std::min((piece + 1) * share, keys),
                          pieces > 1 ? &partials_[pieces_.size()] : nullptr});
     }
-    attend_nanoseconds_ += 0.02 * p_.value_width * round_up(rows.count, lanes) * (keys + 16);
+    attend_nanoseconds_ += 0.02 * p_.value_width * std::max(rows.count, 8) * (keys + 16);
     (pieces > 1 ? merge_nanoseconds_ : attend_nanoseconds_) += 0.1 * p_.value_width * rows.count * (pieces + 1);
   }
 
@@ -110,7 +110,7 @@ class Decode {
       if (i >= count) continue;
       const int query = rows.request.first_query + rows.query(first_row + i);
       normalizers[i] = p_.finish_row(whole, rows.request.index, query, rows.head(first_row + i));
-      offsets[i] = p_.out.offset(rows.request.index, query, rows.head(first_row + i));
+      offsets[i] = rows.offset(p_.out, first_row + i);
     }
 
     const cpu::Line out(p_.out, p_.value_width);

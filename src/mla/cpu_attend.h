@@ -6,7 +6,7 @@
 #include <array>
 #include <utility>
 
-#include "mla/cpu_keys.h"
+#include "mla/cpu_scores.h"
 
 namespace tegula::mla::inline TEGULA_CPU_LEVEL {
 
@@ -28,9 +28,8 @@ struct Rows {
   [[nodiscard]] int query(int row) const { return (first + row) / group; }
   [[nodiscard]] int head(int row) const { return kv_head * group + (first + row) % group; }
 
-  template <class T>
-  [[nodiscard]] T* at(const View<4>& view, int row) const {
-    return view.at<T>(request.index, request.first_query + query(row), head(row));
+  [[nodiscard]] int64_t offset(const View<4>& view, int row) const {
+    return view.offset(request.index, request.first_query + query(row), head(row));
   }
 };
 
@@ -56,11 +55,8 @@ class Attention {
  public:
   Attention(Arena& arena, const Problem& problem)
       : p_(problem),
-        latent_words_(words_for<Word>(padded_value_width(problem))),
-        rope_words_(words_for<Word>(problem.rope_width)),
         keys_(arena, problem),
-        query_rows_(arena, most_rows(problem), latent_words_ + rope_words_),
-        queries_(arena, latent_words_ + rope_words_, most_rows(problem)),
+        queries_(arena, problem, most_rows(problem)),
         scores_(arena, block_keys, most_rows(problem)),
         weights_(arena, words_for<Word>(block_keys), most_rows(problem)),
         own_(arena, problem) {}
@@ -94,7 +90,7 @@ class Attention {
  private:
   void add_block(const Piece& piece, const Partial& partial, int first, int keys) {
     const int panels = cpu::panels_for(piece.rows.count);
-    score(keys, panels);
+    queries_.score(scores_, keys_, keys);
     mask(piece.rows, first, keys);
     for (int panel = 0; panel < panels; ++panel) weigh(panel, keys, partial.softmax);
     for (int group = 0; group < keys_.groups(); ++group) {
@@ -106,36 +102,7 @@ class Attention {
   void load_queries(const Rows& rows) {
     const std::array name{rows.request.index, rows.request.first_query, rows.kv_head, rows.first};
     if (std::exchange(loaded_, name) == name) return;
-    query_rows_.clear();
-    const auto load_as = [&]<class T>() {
-      for (int row = 0; row < rows.count; ++row) {
-        const auto load = [&](const View<4>& view, int first_word, int width) {
-          const auto* codes = reinterpret_cast<const std::byte*>(rows.at<T>(view, row));
-          cpu::decode<Word, T>(&query_rows_(row, first_word / lanes), codes, width, query_rows_.stride());
-        };
-        load(p_.q_latent, 0, p_.value_width);
-        if (p_.rope_width > 0) load(p_.q_rope, latent_words_, p_.rope_width);
-      }
-    };
-    p_.fp8_queries() ? load_as.template operator()<e4m3>() : with_half_type(p_.q_latent.dtype, load_as);
-    cpu::transpose(queries_, query_rows_, rows.count);
-  }
-
-  void score(int keys, int panels) {
-    cpu::for_each_tile(keys, panels,
-                       [&source = keys_, queries = queries_, scores = scores_, scale = p_.score_scale(),
-                        groups = keys_.groups(), words = keys_.group_words(), rope_words = rope_words_](auto& tile) {
-                         // The last group goes on with the RoPE columns, which have no scale.
-                         for (int group = 0; group < groups; ++group) {
-                           tile.add(source.latent(), queries, group * words, (group + 1) * words, source.prefetcher());
-                           tile.for_each([&, scales = source.scales(group)](int key, int panel, Floats& sum) {
-                             sum = group == 0 ? scales[key] * sum : scales[key] * sum + scores(key, panel);
-                             if (group + 1 < groups) scores(key, panel) = std::exchange(sum, Floats{});
-                           });
-                         }
-                         tile.add(source.rope(), queries.from_row(groups * words), 0, rope_words, source.prefetcher());
-                         tile.for_each([&](int key, int panel, Floats sum) { scores(key, panel) = scale * sum; });
-                       });
+    queries_.load(rows.count, [&](const View<4>& view, int row) { return rows.offset(view, row); });
   }
 
   // Only dense calls have masks, and they leave no key out.
@@ -148,20 +115,24 @@ class Attention {
   }
 
   // Turns one panel of scores into weights, and finds the factors for what its rows have summed so far.
-  void weigh(int panel, int keys, Softmax* softmax) {
+  [[gnu::noinline]] void weigh(int panel, int keys, Softmax* softmax) {
     Floats* scores = &scores_(0, panel);
     Floats top = cpu::broadcast(-infinity);
     for (int key = 0; key < keys; ++key) top = cpu::max(top, scores[key]);
 
-    Floats base{};
+    // A vector that is indexed by a variable would live in memory throughout its loop.
+    using Lanes = std::array<float, lanes>;
+    auto bases = std::bit_cast<Lanes>(top);
     for (int lane = 0, row = panel * lanes; lane < lanes; ++lane, ++row) {
-      factors_[row] = softmax[row].raise(top[lane]);
-      base[lane] = softmax[row].base;
+      factors_[row] = softmax[row].raise(bases[lane]);
+      bases[lane] = softmax[row].base;
     }
 
+    const auto base = std::bit_cast<Floats>(bases);
     Floats total{};
     for (int key = 0; key < keys; ++key) total += scores[key] = cpu::power_of_two(scores[key] - base);
-    for (int lane = 0; lane < lanes; ++lane) softmax[panel * lanes + lane].sum += total[lane];
+    const auto totals = std::bit_cast<Lanes>(total);
+    for (int lane = 0; lane < lanes; ++lane) softmax[panel * lanes + lane].sum += totals[lane];
   }
 
   void add_values(int rows, int keys, int group, Matrix<float> sums, bool is_first) {
@@ -170,28 +141,31 @@ class Attention {
                      return scales[key] * scores(key, panel);
                    });
     const int panels = keys_.group_words() * cpu::values_in<Word> / lanes;
-    cpu::for_each_tile_of<cpu::wide_panels>(
-        rows, group * panels, (group + 1) * panels,
-        [sums, is_first, weights = cpu::Transposed(weights_), values = keys_.latent(), depth = words_for<Word>(keys),
-         prefetcher = keys_.prefetcher(), factors = &factors_[0]](auto& tile) {
-          tile.for_each([&](int row, int panel, Floats /*sum*/) { __builtin_prefetch(&sums(row, panel)); });
-          tile.add(weights, values, 0, depth, prefetcher);
-          if (!is_first)
-            tile.for_each([&](int row, int panel, Floats& sum) { sum += factors[row] * sums(row, panel); });
-          tile.for_each([&](int row, int panel, Floats sum) { sums(row, panel) = sum; });
-        });
+    const auto add = [sums, is_first, weights = cpu::Transposed(weights_), values = keys_.latent(),
+                      depth = words_for<Word>(keys), prefetcher = keys_.prefetcher(),
+                      factors = &factors_[0]](auto& tile) {
+      tile.for_each([&](int row, int panel, Floats /*sum*/) { __builtin_prefetch(&sums(row, panel)); });
+      tile.add(weights, values, 0, depth, prefetcher);
+      if (!is_first) tile.for_each([&](int row, int panel, Floats& sum) { sum += factors[row] * sums(row, panel); });
+      tile.for_each([&](int row, int panel, Floats sum) { sums(row, panel) = sum; });
+    };
+
+    // The last few rows take tiles that are half as high and twice as wide.
+    constexpr int low_rows = cpu::tile_rows / 2;
+    const bool ends_low = (rows - 1) % cpu::tile_rows < low_rows && panels % (2 * cpu::wide_panels) == 0;
+    const int high = ends_low ? rows / cpu::tile_rows * cpu::tile_rows : rows;
+    cpu::for_each_tile_of<cpu::wide_panels>(0, high, group * panels, (group + 1) * panels, add);
+    if (ends_low)
+      cpu::for_each_tile_of<2 * cpu::wide_panels, low_rows>(high, rows, group * panels, (group + 1) * panels, add);
   }
 
   const Problem& p_;
-  int latent_words_;
-  int rope_words_;
   std::array<int, 4> loaded_ = {-1};  ///< Names the rows in `queries_`.
 
   Keys<Word> keys_;
-  Matrix<Word> query_rows_;  ///< [row, column]
-  Matrix<Word> queries_;     ///< [column, row]
-  Matrix<float> scores_;     ///< [key, row], and then their weights.
-  Matrix<Word> weights_;     ///< [key, row]: those times one group's scales.
+  Queries<Word> queries_;
+  Matrix<float> scores_;  ///< [key, row], and then their weights.
+  Matrix<Word> weights_;  ///< [key, row]: those times one group's scales.
   Partial own_;
   float factors_[block_rows] = {};
 };

@@ -24,18 +24,10 @@ constexpr int block_keys = 128;
 /// The values are padded to whole tiles.
 inline int padded_value_width(const Problem& p) { return round_up(p.value_width, cpu::wide_panels * lanes); }
 
-/// [key, column]. As a left operand, its words run along the columns, and as a right one down the keys.
+/// [key, column], as a right operand: its words run down the keys.
 template <class Word>
 struct KeyMatrix {
-  static constexpr bool has_dense_steps = true;
-
   const std::byte* const* rows;
-
-  [[nodiscard, gnu::always_inline]] auto words(int first_row, int k) const {
-    return [keys = rows + first_row, offset = ptrdiff_t{k}](int row, ptrdiff_t step) {
-      return keys[row] + (offset + step) * sizeof(Word);
-    };
-  }
 
   /// Pairs are made as they are read, for an even `first_panel`. That is cheap only within pieces of 16 bytes, so it
   /// leaves the columns of each two panels out of order.
@@ -45,10 +37,11 @@ struct KeyMatrix {
       if constexpr (together == 1) {
         return cpu::load_unaligned<Floats>(keys[step] + offset + panel * sizeof(Floats));
       } else {
-        const auto upper = cpu::load_unaligned<cpu::Vector<uint16_t, 2 * lanes>>(keys[2 * step] + offset);
-        const auto lower = cpu::load_unaligned<cpu::Vector<uint16_t, 2 * lanes>>(keys[2 * step + 1] + offset);
-        return std::bit_cast<cpu::Words>(panel == 0 ? cpu::interleave<0, 16>(upper, lower)
-                                                    : cpu::interleave<1, 16>(upper, lower));
+        const size_t place = offset + panel / 2 * sizeof(Floats);
+        const auto upper = cpu::load_unaligned<cpu::Vector<uint16_t, 2 * lanes>>(keys[2 * step] + place);
+        const auto lower = cpu::load_unaligned<cpu::Vector<uint16_t, 2 * lanes>>(keys[2 * step + 1] + place);
+        return std::bit_cast<cpu::Words>(panel % 2 == 0 ? cpu::interleave<0, 16>(upper, lower)
+                                                        : cpu::interleave<1, 16>(upper, lower));
       }
     };
   }
@@ -83,7 +76,7 @@ class Keys {
   [[nodiscard]] const float* scales(int group) const { return scales_ + ptrdiff_t{group} * block_keys; }
 
   [[nodiscard]] KeyMatrix<Word> latent() const { return {latent_}; }
-  [[nodiscard]] KeyMatrix<Word> rope() const { return {rope_}; }
+  [[nodiscard]] const std::byte* const* rope() const { return rope_; }
   [[nodiscard]] cpu::Prefetcher* prefetcher() { return &prefetcher_; }
 
   /// Comes before all other use of the scratch memory.
@@ -156,7 +149,7 @@ class Keys {
     using Code = Format::Code;
     constexpr int vector_columns = lanes * cpu::values_in<Word>;
     if constexpr (std::same_as<Word, cpu::Pair> && std::same_as<Code, bf16>) {
-      if (p_.value_width % vector_columns == 0 && p_.rope_width % 2 == 0) {
+      if (p_.value_width % vector_columns == 0 && p_.rope_width % 8 == 0) {  // The scores take up to 4 words at once.
         latent_[key] = row.codes;
         rope_[key] = row.rope;
         return;

@@ -1,8 +1,8 @@
-// merge_attention: its checks, and its CPU kernel.
+// merge_attention: its checks, and its table of kernels.
 #include "mla/merge.h"
 
+#include "cpu/level.h"
 #include "mla/rows.h"
-#include "runtime/threads.h"
 
 namespace tegula {
 namespace mla {
@@ -10,23 +10,13 @@ namespace {
 
 constexpr std::string_view name = "merge_attention";
 
-void run_on_cpu(const MergeProblem& problem, const Resources& /*resources*/) {
-  const double elements = static_cast<double>(problem.rows) * problem.width * problem.count;
-  with_float_type(problem.merged.out.dtype, [&]<class T>() {
-    parallel_for(problem.rows, elements, [&](int64_t row, int /*thread*/) {
-      for (int column = 0; column < problem.width; column += MergeProblem::run) problem.merge_run<T>(row, column);
-    });
-  });
-}
-
-const Kernel<MergeProblem> merge_cpu{.name = "cpu", .device = DeviceKind::cpu, .run = run_on_cpu};
-
-const Operation<MergeProblem> operation(name, {
+const Operation<MergeProblem> operation(name,
+                                        {
 #if TEGULA_WITH_GPU
-                                                  &merge_gpu,
+                                            &merge_gpu,
 #endif
-                                                  &merge_cpu,
-                                              });
+                                        },
+                                        cpu::kernels<MergeProblem>());
 
 MergeProblem read_problem(std::span<const PartialAttention> parts, const PartialAttention& merged) {
   if (parts.empty() || parts.size() > max_merged_parts) {

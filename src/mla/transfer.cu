@@ -1,32 +1,12 @@
 // Writes tokens to a cache, or gathers them from it. A thread moves one run, and the threads of a group are neighbours.
 #include "tegula/tile/tile.h"
 
-#include "mla/transfer.h"
+#include "mla/transfer_runs.h"
 
 namespace tegula::mla {
 namespace {
 
 using namespace tile;
-
-struct GlobalMemory : ByPairs {
-  template <class T>
-  TEGULA_DEVICE static T load(const std::byte* source) {
-    if constexpr (sizeof(T) < 4) {
-      return load_global(reinterpret_cast<const T*>(source));
-    } else {
-      return std::bit_cast<T>(load_aligned<sizeof(T)>(source));
-    }
-  }
-
-  template <class T>
-  TEGULA_DEVICE static void store(std::byte* target, const T& value) {
-    constexpr int access = smaller<int>(sizeof(T), 16);
-    using Piece = Vector<uint8_t, access>;
-    const auto pieces = std::bit_cast<std::array<Piece, sizeof(T) / access>>(value);
-    TEGULA_UNROLL
-    for (int i = 0; i < int{pieces.size()}; ++i) store_global(reinterpret_cast<Piece*>(target) + i, pieces[i]);
-  }
-};
 
 template <class Format, bool Writes>
 struct Move {
@@ -40,7 +20,7 @@ struct Move {
     allow_next_grid();
     const auto [line, run] = by_runs.divide(block_index() * threads + thread_index());
     const auto [token, kv_head] = by_kv_heads.divide(line);
-    const RunMover<Format, GlobalMemory> mover{transfer, token, kv_head, run * run_columns};
+    const RunMover<Format> mover{transfer, token, kv_head, run * run_columns};
     const bool inside = token < transfer.tokens && mover.first < transfer.width;
     wait_for_previous_grid();
 

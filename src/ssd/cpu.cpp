@@ -30,7 +30,7 @@ struct Split {
   double nanoseconds;
 
   explicit Split(const Problem& p)
-      : slices(ceil_div(p.head_dim, track_channels)),
+      : slices(ceil_div(p.head_dim, track_channels(p))),
         group_tracks(p.heads / p.groups * slices),
         tracks(int64_t{p.batch} * p.groups * group_tracks),
         window_tokens(std::max(256, round_up(ceil_div(p.length, 64), chunk_tokens))),
@@ -38,7 +38,7 @@ struct Split {
         by_window(windows > 2 && static_cast<double>(tracks) * windowed_cost < threads),
         nanoseconds(0.02 * p.batch * p.heads * p.head_dim * p.state * (p.length + 16)) {
     // A block's states stay in the second-level cache.
-    const auto state_bytes = 2 * sizeof(float) * p.state * std::min(p.head_dim, track_channels);
+    const auto state_bytes = 2 * sizeof(float) * p.state * track_channels(p);
     const int most = std::min<int>(static_cast<int>(512 * size_t{1024} / state_bytes), std::min(group_tracks, 64));
     const auto cost = [&](int size) {
       const int64_t tasks = tracks / group_tracks * ceil_div(group_tracks, size);
@@ -123,28 +123,37 @@ class Scan {
 
   // Scans consecutive tracks of one group. Returns whether a sequence started.
   bool scan_window(Chunk<Word>& chunk, int64_t first_track, std::span<State> states, int window, Pass pass) const {
+    const Track leader = track(first_track);
+    const int group = leader.head / (p_.heads / p_.groups);
     const auto for_each_track = [&](auto step) {
       for (size_t i = 0; i < states.size(); ++i) step(track(first_track + static_cast<int64_t>(i)), states[i]);
     };
-    const Track leader = track(first_track);
+    const auto scan_chunk = [&](int token, int end, bool finishes, auto step) {
+      chunk.start({leader.row, token, std::min(chunk_tokens, end - token)}, group, finishes);
+      for (int64_t i = 0; i < std::ssize(states); ++i) {
+        const bool is_last = i + 1 == std::ssize(states);
+        step(Turn{track(first_track + i), is_last ? leader : track(first_track + i + 1), is_last}, states[i]);
+      }
+    };
+
     const int from = window * split_.window_tokens;
     bool opened = false;
     for (Runs<> runs(p_, leader.row, from, std::min(from + split_.window_tokens, p_.length)); !runs.done();) {
       const Run run = runs.next();
+      if (run.opens && pass == Pass::remainder) break;
+      opened = opened || run.opens;
+      if (is_short_sequence(run, runs)) {
+        scan_chunk(run.begin, run.end, true,
+                   [&](const Turn& turn, State& /*state*/) { chunk.scan_sequence(turn, run); });
+        continue;
+      }
       if (run.opens) {
-        if (pass == Pass::remainder) break;
-        opened = true;
         for_each_track(
             [&](Track track, State& state) { chunk.load_state(track, state, p_.initial, run.initial_slot); });
       }
       const bool finishes = opened || pass != Pass::ahead;
       for (int token = run.begin; token < run.end; token += chunk_tokens) {
-        chunk.start({leader.row, token, std::min(chunk_tokens, run.end - token)}, leader.head / (p_.heads / p_.groups),
-                    finishes);
-        for (int64_t i = 0; i < std::ssize(states); ++i) {
-          const bool is_last = i + 1 == std::ssize(states);
-          chunk.scan(track(first_track + i), states[i], is_last ? leader : track(first_track + i + 1), is_last);
-        }
+        scan_chunk(token, run.end, finishes, [&](const Turn& turn, State& state) { chunk.scan(turn, state); });
       }
       if (!finishes) continue;
       for_each_track([&](Track track, State& state) {
@@ -155,12 +164,18 @@ class Scan {
     return opened;
   }
 
+  // Whether a run is a whole sequence within one chunk, so that no later run needs its state.
+  static bool is_short_sequence(const Run& run, Runs<> later) {
+    const int tokens = run.end - run.begin;
+    return run.opens && tokens > 0 && tokens <= chunk_tokens && (later.done() ? !run.outlasts : later.next().opens);
+  }
+
   [[nodiscard]] Track track(int64_t index) const {
-    const int first_channel = static_cast<int>(index % split_.slices) * track_channels;
+    const int first_channel = static_cast<int>(index % split_.slices) * track_channels(p_);
     return {.row = static_cast<int>(index / split_.slices / p_.heads),
             .head = static_cast<int>(index / split_.slices % p_.heads),
             .first_channel = first_channel,
-            .channels = std::min(track_channels, p_.head_dim - first_channel)};
+            .channels = std::min(track_channels(p_), p_.head_dim - first_channel)};
   }
 
   const Problem& p_;

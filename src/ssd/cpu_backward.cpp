@@ -4,7 +4,7 @@
 //
 //   1. carries states forward, and their gradients backward, to the edges of its cells: a task for a few heads;
 //   2. finds each cell's gradients: a task for a cell and a group, so sums over heads need no memory and have one
-//   order.
+//      order.
 //
 // The length of a round changes no arithmetic, so results do not depend on the thread count.
 #include <algorithm>
@@ -79,7 +79,7 @@ class Backward {
     Matrix<float> loaded;  ///< Two: a state and a gradient, from their pools.
 
     Worker(Arena& arena, const BackwardProblem& p)
-        : carrier(arena, p), gradients(arena, p), mover(arena, p, p.head_dim), loaded(arena, p.state, p.head_dim, 2) {}
+        : carrier(arena, p), gradients(arena, p), mover(arena, p), loaded(arena, p.state, p.head_dim, 2) {}
   };
 
   /// Of one group.

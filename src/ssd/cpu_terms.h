@@ -8,7 +8,7 @@
 #pragma once
 
 #include <algorithm>
-#include <cstring>
+#include <optional>
 
 #include "cpu/multiply.h"
 #include "ssd/problem.h"
@@ -158,16 +158,16 @@ class Outputs {
         y_(arena, chunk_tokens, channels),
         skips_(arena, 1, channels) {}
 
-  /// The words of `x` and `state` run down their columns. The result is [token, channel].
+  /// The words of `x` and `state` run down their columns. No state is one of zeros. The result is [token, channel].
   Matrix<float> find(const Problem& p, const Track& track, int tokens, const Scores<Word>& scores, const Decays& decays,
-                     Matrix<Word> x, Matrix<Word> state, cpu::Prefetcher* prefetcher) const {
+                     Matrix<Word> x, std::optional<Matrix<Word>> state, cpu::Prefetcher* prefetcher) const {
     find_mixer(tokens, scores.products, decays);
     load_skips(skips_, p, track);
     cpu::for_each_tile(
         tokens, y_.panels,
-        [=, c = scores.c, depth = scores.depth, reaches = &decays.reaches, mixer = mixer_, y = y_,
-         skips = skips_](auto& tile) {
-          tile.add(c, state, 0, depth, prefetcher);
+        [=, c = scores.c, words = state.value_or(x), depth = state ? scores.depth : 0, reaches = &decays.reaches,
+         mixer = mixer_, y = y_, skips = skips_](auto& tile) {
+          tile.add(c, words, 0, depth, prefetcher);
           tile.for_each([&](int t, int /*panel*/, Floats& sum) { sum *= (*reaches)[t]; });
           tile.add(mixer, x, 0, words_for<Word>(std::min(tokens, tile.first_row + tile.rows)));
           tile.for_each([&](int t, int panel, Floats sum) { y(t, panel) = sum + skips(0, panel) * x.down(t, panel); });
@@ -198,33 +198,47 @@ class Outputs {
   Matrix<float> skips_;
 };
 
-/// Moves states between pools, which hold [channel, state], and matrices of [state, channel].
+/// Moves states between pools, which hold [channel, state], and matrices of [state, channel]. They go in bands of a
+/// vector's worth of channels, which stay in the first cache.
 class StateMover {
  public:
-  StateMover(Arena& arena, const Problem& p, int channels) : rows_(arena, channels, p.state), state_(p.state) {}
+  StateMover(Arena& arena, const Problem& p) : band_(arena, lanes, p.state), state_(p.state) {}
 
   /// The padding gets zeros, as does everything without a slot.
   void load(Matrix<float> to, const View<4>& states, int slot, const Track& track) const {
-    if (slot == no_slot) {
-      to.clear();
-      return;
+    if (slot == no_slot) return to.clear();
+    for (int panel = 0; panel < to.panels; ++panel) {
+      load_band(states, slot, track, panel);
+      cpu::transpose(to.from_panel(panel), band_);
     }
-    if (track.channels < rows_.rows) rows_.clear();
-    cpu::load_along(rows_, lines(states, slot, track));
-    cpu::transpose(to, rows_);
   }
 
   void store(const View<4>& states, int slot, const Track& track, Matrix<float> from) const {
-    cpu::transpose(rows_, from);
-    cpu::store_rows(lines(states, slot, track), rows_);
+    for (int panel = 0; panel < panels_for(track.channels); ++panel) {
+      cpu::transpose(band_, from.from_panel(panel));
+      store_band(states, slot, track, panel);
+    }
+  }
+
+  /// [channel, state]
+  [[nodiscard]] Matrix<float> band() const { return band_; }
+
+  void load_band(const View<4>& states, int slot, const Track& track, int panel) const {
+    if (track.channels < (panel + 1) * lanes) band_.clear();
+    if (track.channels > panel * lanes) cpu::load_along(band_, lines(states, slot, track, panel));
+  }
+
+  void store_band(const View<4>& states, int slot, const Track& track, int panel) const {
+    if (slot != no_slot) cpu::store_rows(lines(states, slot, track, panel), band_);
+  }
+
+  [[nodiscard]] Lines lines(const View<4>& states, int slot, const Track& track, int panel) const {
+    const int first = panel * lanes;
+    return {states, 2, std::min(lanes, track.channels - first), state_, slot, track.head, track.first_channel + first};
   }
 
  private:
-  [[nodiscard]] Lines lines(const View<4>& states, int slot, const Track& track) const {
-    return {states, 2, track.channels, state_, slot, track.head, track.first_channel};
-  }
-
-  Matrix<float> rows_;
+  Matrix<float> band_;
   int state_;
 };
 

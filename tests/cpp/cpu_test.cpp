@@ -161,9 +161,9 @@ class CpuLevels : public testing::TestWithParam<std::tuple<std::string_view, DTy
   }
 
   /// Decodes from two pages of 40 tokens, through a page table and through indices.
-  void expect_attention(CacheFormat format, DType storage, int64_t token_size, int64_t width, int64_t value_width) {
+  void expect_attention(CacheFormat format, DType storage, int64_t token_size, int64_t width, int64_t value_width,
+                        int64_t heads) {
     SCOPED_TRACE(format);
-    const int64_t heads = ragged ? 3 : 16;
     std::vector<int> slots(80);
     std::iota(slots.begin(), slots.end(), 0);
     float scale = 0.5F;
@@ -173,9 +173,9 @@ class CpuLevels : public testing::TestWithParam<std::tuple<std::string_view, DTy
                      .format = format};
     if (format == CacheFormat::e4m3 || format == CacheFormat::e5m2)
       tokens.cache_scale = Tensor(&scale, DType::f32, {}, {1});
-    mla_write(tokens);
+    mla_write(tokens, context);
     const Values written = values_of(std::exchange(tokens.latent, empty(DType::f32, {80, width})));
-    mla_gather(tokens);
+    mla_gather(tokens, context);
     EXPECT_LT(relative_error(tokens.latent, written), 0.08);
 
     std::ranges::rotate(slots, slots.begin() + 40);
@@ -239,6 +239,34 @@ TEST_P(CpuLevels, Scan) {
   expect_gradients(definition::scan, values_of(in), scan.out, d);
 }
 
+TEST_P(CpuLevels, ScanInShortParts) {
+  const std::vector<Tensor> in = scan_inputs(30);
+  const Values expected = definition::scan(values_of(in));
+  const Tensor out = like(in[0]);
+  const Tensor between = empty(DType::f32, std::span(in[8].shape).first(4));
+  for (const int64_t first : {0, 15}) {
+    const auto part = [&](Tensor tensor) {
+      tensor.data = static_cast<std::byte*>(tensor.data) + first * tensor.strides[1] * size_of(dtype);
+      tensor.shape[1] = 15;
+      return tensor;
+    };
+    ssd_scan({.x = part(in[0]),
+              .dt = part(in[1]),
+              .A = in[2],
+              .B = part(in[3]),
+              .C = part(in[4]),
+              .out = part(out),
+              .D = in[5],
+              .z = part(in[6]),
+              .dt_bias = in[7],
+              .dt_softplus = true,
+              .initial = StatePool{first == 0 ? in[8] : between},
+              .final = StatePool{between}},
+             context);
+  }
+  EXPECT_LT(relative_error(out, expected), tolerance);
+}
+
 TEST_P(CpuLevels, ScanStep) {
   const std::vector<Tensor> in = scan_inputs(ragged ? 3 : 1);
   const Values expected = definition::scan(values_of(in));
@@ -268,6 +296,28 @@ TEST_P(CpuLevels, Convolution) {
   const std::vector d{like(in[0]), like(in[1]), like(in[2]), like(in[3])};
   causal_conv_backward(conv, {.out = randomize(out), .x = d[0], .weight = d[1], .bias = d[2], .initial = d[3]},
                        context);
+  expect_gradients(definition::convolve, values_of(in), out, d);
+}
+
+TEST_P(CpuLevels, ConvolutionOfContiguousTokens) {
+  const std::vector<Tensor> in = conv_inputs(ragged ? 75 : 64);
+  const auto in_runs = [&](const Tensor& tensor) {
+    Tensor other = like(tensor);
+    other.strides = {tensor.elements(), 1, tensor.shape[1]};
+    convert(tensor, other);
+    return other;
+  };
+  const CausalConv conv{.x = in_runs(in[0]), .weight = in[1], .bias = in[2], .initial = StatePool{in[3]}};
+  const Tensor runs = in_runs(in[0]);
+  const Tensor out = like(in[0]);
+  causal_conv(conv, runs, {}, context);
+  convert(runs, out);
+  EXPECT_LT(relative_error(out, definition::convolve(values_of(in))), tolerance);
+
+  const std::vector d{like(in[0]), like(in[1]), like(in[2]), like(in[3])};
+  causal_conv_backward(conv, {.out = in_runs(randomize(out)), .x = runs, .weight = d[1], .bias = d[2], .initial = d[3]},
+                       context);
+  convert(runs, d[0]);
   expect_gradients(definition::convolve, values_of(in), out, d);
 }
 
@@ -313,18 +363,45 @@ TEST_P(CpuLevels, Layout) {
   expect_quantization<i4>(DType::u8, Packing::int4);
 }
 
+TEST_P(CpuLevels, PermutationOfShortAxes) {
+  const int64_t inner = ragged ? 3 : 2;
+  const Tensor x = random({5, 67, inner});
+  const Tensor out = empty(dtype, {67, 5, inner});
+  permute(x, {1, 0, 2}, out, context);
+  Values expected;
+  for (int64_t i = 0; i < x.elements(); ++i)
+    expected.push_back(View<3>(x).load(i / inner % 5, i / inner / 5, i % inner));
+  EXPECT_TRUE(values_of(out) == expected);
+}
+
+TEST_P(CpuLevels, Merge) {
+  const int64_t width = ragged ? 71 : 128;
+  const auto part = [&] {
+    return PartialAttention{random({2, 9, width}), randomize(empty(DType::f32, {2, 9}), -3, 3)};
+  };
+  const std::vector parts{part(), part()};
+  const PartialAttention merged{like(parts[0].out), like(parts[0].lse)};
+  merge_attention(parts, merged, context);
+  Values expected = values_of(parts[0].out);
+  for (int64_t i = 0; i < std::ssize(expected); ++i) {
+    const double odds = std::exp(double{flat(parts[1].lse).load(i / width)} - flat(parts[0].lse).load(i / width));
+    expected[i] = (expected[i] + odds * flat(parts[1].out).load(i)) / (1 + odds);
+  }
+  EXPECT_LT(relative_error(merged.out, expected), tolerance);
+}
+
 using CpuLevelsOfHalves = CpuLevels;
 
 TEST_P(CpuLevelsOfHalves, Attention) {
   const int64_t width = ragged ? 45 : 96;
   const int64_t value_width = ragged ? 39 : 64;
-  expect_attention(CacheFormat::plain, dtype, width, width, value_width);
-  expect_attention(CacheFormat::e4m3, DType::e4m3, width, width, value_width);
-  expect_attention(CacheFormat::e5m2, DType::e5m2, width, width, value_width);
-  expect_attention(CacheFormat::deepseek_v32, DType::u8, 656, 576, 512);
-  expect_attention(CacheFormat::deepseek_v4, DType::u8, 584, 512, 512);
-  expect_attention(CacheFormat::int8, DType::u8, 656, 576, 512);
-  expect_attention(CacheFormat::int4, DType::u8, 416, 576, 512);
+  expect_attention(CacheFormat::plain, dtype, width, width, value_width, ragged ? 3 : 16);
+  expect_attention(CacheFormat::e4m3, DType::e4m3, width, width, value_width, ragged ? 5 : 8);
+  expect_attention(CacheFormat::e5m2, DType::e5m2, width, width, value_width, ragged ? 11 : 20);
+  expect_attention(CacheFormat::deepseek_v32, DType::u8, 656, 576, 512, ragged ? 1 : 12);
+  expect_attention(CacheFormat::deepseek_v4, DType::u8, 584, 512, 512, ragged ? 2 : 4);
+  expect_attention(CacheFormat::int8, DType::u8, 656, 576, 512, ragged ? 6 : 16);
+  expect_attention(CacheFormat::int4, DType::u8, 416, 576, 512, ragged ? 3 : 32);
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, CpuLevels,

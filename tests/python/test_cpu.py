@@ -1,4 +1,6 @@
-"""How the CPU kernels share work among threads. What they compute is tested with each operation."""
+"""How the CPU kernels cut their work, and share it among threads. What they compute is tested with each operation."""
+
+import itertools
 
 import pytest
 import ssd_gradient_cases
@@ -38,7 +40,7 @@ def scan_inputs(length, heads, head_dim, state, dtype, rate=0.01):
 
 @pytest.mark.parametrize("kernel", LEVELS)
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 2e-5), (torch.bfloat16, 3e-3)])
-@pytest.mark.parametrize(("heads", "head_dim"), [(1, 16), (3, 80)])
+@pytest.mark.parametrize(("heads", "head_dim"), [(1, 16), (3, 104)])
 def test_windows_of_one_head_run_in_parallel(kernel, dtype, limit, heads, head_dim):
     # Sequences that span windows of 256 tokens, start on an edge, or are empty. All update their slots in place.
     inputs = scan_inputs(1500, heads, head_dim, 24, dtype)
@@ -76,6 +78,34 @@ def test_the_backward_pass_runs_in_rounds(kernel, dtype):
         assert error(found[name], expected) < ssd_gradient_cases.tolerance(case, name), name
 
 
+@pytest.mark.parametrize("kernel", LEVELS)
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 2e-5), (torch.bfloat16, 3e-3)])
+@pytest.mark.parametrize("head_dim", [40, 100])
+def test_short_sequences_go_from_pool_to_pool(kernel, dtype, limit, head_dim):
+    # Of up to a chunk and just over, without either slot, saved at the end and inside, and across a window's edge.
+    inputs = scan_inputs(800, 2, head_dim, 27, dtype)
+    pool = torch.randn(9, 2, head_dim, 27)
+
+    def scan(function, pool, **options):
+        saved = torch.zeros_like(pool[:3])
+        out = function(
+            *inputs,
+            cu_seqlens=torch.tensor([0, 1, 65, 130, 147, 160, 200, 240, 270, 800]),
+            initial_states=pool,
+            initial_slots=torch.tensor([0, 1, 2, -1, 4, 5, 6, 7, 8]),
+            final_states=pool,
+            final_slots=torch.tensor([0, 1, 2, 3, -1, -1, 6, 7, 8]),
+            save_positions=torch.tensor([64, 199, 220]),
+            saved_states=saved,
+            **options,
+        )
+        return out, torch.cat([pool, saved])
+
+    found = on_any_threads(lambda: scan(tegula.ssd_scan, pool.clone(), kernel=kernel))
+    for ours, expected in zip(found, scan(ssd_reference.ssd_scan, pool.double()), strict=True):
+        assert error(ours, expected) < limit
+
+
 def test_a_slow_decay_does_not_drift():
     # Rounded to float32, one token's decay is off by a third of its distance from 1, always the same way.
     x, dt, A, B, C = scan_inputs(2**18, 1, 1, 1, torch.float32)
@@ -97,6 +127,46 @@ def test_decode_runs_in_waves(kernel):
     expected_out, expected_lse = mla_reference.mla_decode(q, cache, lengths, table, **options)
     assert max(error(out[i], expected_out[i]) for i in (0, 1, 22)) < 4e-3
     torch.testing.assert_close(lse.double(), expected_lse, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("kernel", LEVELS)
+@pytest.mark.parametrize(("width", "value_width"), [(104, 64), (70, 64), (64, 64), (41, 33)])
+def test_every_band_of_query_rows(kernel, width, value_width):
+    lengths, table = torch.tensor([141], dtype=torch.int32), torch.tensor([[1, 0]], dtype=torch.int32)
+    cache = torch.randn(2, 100, 1, width, dtype=torch.bfloat16)
+    cache[0, 41:] = torch.nan
+    for heads in (*range(1, 26), 33, 44):
+        q = torch.randn(1, 1, heads, width, dtype=torch.bfloat16)
+        out, lse = tegula.mla_decode(q, cache, lengths, table, value_width=value_width, kernel=kernel)
+        expected_out, expected_lse = mla_reference.mla_decode(q, cache, lengths, table, value_width=value_width)
+        assert error(out, expected_out) < 4e-3, heads
+        torch.testing.assert_close(lse.double(), expected_lse, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("kernel", LEVELS)
+@pytest.mark.parametrize(
+    ("shape", "dims"),
+    [
+        ((16, 6, 173, 2), (2, 0, 3, 1)),
+        ((1301, 4, 5), (0, 2, 1)),
+        ((70, 256, 2), (1, 0, 2)),
+        ((3, 16, 131, 3), (1, 2, 0, 3)),
+        ((37, 19, 29), (1, 0, 2)),
+        ((2, 2, 2, 4, 2048), (4, 2, 0, 3, 1)),
+        ((5, 3, 14, 2, 13, 2), (0, 2, 4, 1, 3, 5)),
+    ],
+    ids=str,
+)
+def test_short_axes_are_gathered(kernel, shape, dims):
+    types = torch.int8, torch.bfloat16, torch.float32
+    for source, target in itertools.product(types, types):
+        x = torch.randint(-127, 127, shape, dtype=torch.int8).to(source)
+        expected = x.permute(dims).to(target)
+        memory = torch.full((len(expected), expected[0].numel() + 3), 120, dtype=target)
+        for gap in (0, 3):  # Between the slices of the slowest axis.
+            rows = memory[:, :-gap] if gap else memory.flatten()[: x.numel()].clone()
+            assert torch.equal(tegula.permute(x, dims, out=rows.view(expected.shape), kernel=kernel), expected)
+        assert (memory[:, -3:] == 120).all()
 
 
 @pytest.mark.parametrize(
@@ -143,9 +213,9 @@ def test_large_quantized_tensors_go_past_the_caches(rows, columns):
 
 
 @pytest.mark.parametrize("kernel", LEVELS)
-@pytest.mark.parametrize("operation", ["causal_conv", "rms_norm"])
-def test_sums_over_tokens_have_one_order(kernel, operation):
-    x = torch.randn(2, 700, 600, requires_grad=True)
+@pytest.mark.parametrize(("operation", "by_token"), [("causal_conv", True), ("causal_conv", False), ("rms_norm", True)])
+def test_sums_over_tokens_have_one_order(kernel, operation, by_token):
+    x = (torch.randn(2, 700, 600) if by_token else torch.randn(2, 600, 700).mT).requires_grad_()
     weight = torch.randn((600, 4) if operation == "causal_conv" else 600, requires_grad=True)
     bias = torch.randn(600, requires_grad=True)
     dout = torch.randn_like(x)
