@@ -10,13 +10,16 @@ namespace {
 // Nanoseconds, fitted on an H100.
 constexpr double read_byte = 1 / 2900.0;
 constexpr double mixed_byte = 1 / 2700.0;
-constexpr double second_launch = 6000;
 constexpr double item_start = 4000;
-constexpr double added_state_byte = 1 / 70.0;  // One multiprocessor, from L2.
+constexpr double hidden_start = 2800;
+constexpr double late_launch = 6500;
+constexpr double added_state_byte = 1 / 128.0;  // One multiprocessor, from L2.
+constexpr double chain_start = 2400;
+constexpr double passed_state_byte = 1 / 20.0;  // From one pass's registers to the other's.
 
 // What one multiprocessor needs for a chunk when memory keeps up, by padded state size and by width.
 constexpr double output_chunk[3][max_width] = {{780, 1150}, {950, 1430}, {1900, 2550}};
-constexpr double summary_chunk[3][max_width] = {{350, 430}, {450, 620}, {600, 850}};
+constexpr double summary_chunk[3][max_width] = {{320, 390}, {410, 560}, {540, 770}};
 
 // The larger of two times that overlap, and up to 9% more where they are close: the 8-norm.
 double overlapped(double a, double b) {
@@ -49,6 +52,13 @@ double pass_time(const Sizes& sizes, int items, int tokens, double compute, doub
   return (full_waves > 0 ? full_waves * wave(sizes.multiprocessors) : 0) + wave(items % sizes.multiprocessors);
 }
 
+// A block fills a multiprocessor. Those of the second pass that find one free start up while the first pass runs.
+double handover(const Sizes& sizes, const Schedule& schedule) {
+  const double late =
+      (schedule.summary_items() + schedule.output_items()) / static_cast<double>(sizes.multiprocessors) - 1;
+  return late <= 0 ? -hidden_start : (late_launch + hidden_start / 2) * std::min(late, 1.0) - hidden_start / 2;
+}
+
 double modelled_time(const Sizes& sizes, const Schedule& schedule) {
   const int size_class = padded_state(sizes.state) / 128;
   const int group_channels = sizes.heads / sizes.groups * sizes.head_dim;
@@ -63,9 +73,11 @@ double modelled_time(const Sizes& sizes, const Schedule& schedule) {
   const double summary = summary_chunk[size_class][schedule.width - 1];
   const double state_bytes = 4.0 * slab_channels * padded_state(sizes.state) * schedule.width;
   const int segment_tokens = schedule.piece_tokens * schedule.segment_pieces;
-  return whole + second_launch +
+  const double adding = schedule.chained
+                            ? chain_start + state_bytes * (schedule.summary_items() * read_byte + added_state_byte)
+                            : schedule.unit_pieces() * state_bytes * added_state_byte;
+  return whole + handover(sizes, schedule) + state_bytes * passed_state_byte + adding +
          pass_time(sizes, schedule.summary_items(), schedule.piece_tokens, summary, (x_bytes + b_bytes) * read_byte) +
-         schedule.unit_pieces() * state_bytes * added_state_byte +
          pass_time(sizes, schedule.split_units * schedule.segments, segment_tokens, output, output_memory);
 }
 
@@ -104,13 +116,20 @@ Schedule fastest_schedule(const Sizes& sizes) {
     consider(whole);
     const int left_over = whole.whole_units % sizes.multiprocessors;
     if (left_over == 0) continue;
-    // Segment counts that fill two waves, one, a half and so on; piece counts that fill one or two.
-    for (int most = 2 * sizes.multiprocessors / left_over; most > 1; most /= 2) {
+    // Segments that fill two waves, one, or less; or that fit in one together with their pieces.
+    const int wave = sizes.multiprocessors / left_over;
+    for (const int most :
+         {2 * sizes.multiprocessors / left_over, wave, wave * 3 / 4, (wave + 1) / 2, wave / 3, wave / 4}) {
       const int segments = std::min(most, ceil_div(sizes.length, chunk_tokens));
-      if (segments == 1) break;
-      for (int waves = 1; waves <= 2; ++waves) {
-        const int pieces = waves * sizes.multiprocessors / (left_over * (segments - 1));
-        if (pieces > 0) consider(split(whole, left_over, segments, pieces));
+      if (segments <= 1) continue;
+      // One piece for each, or enough to fill one wave or two.
+      for (int waves = 0; waves <= 2; ++waves) {
+        const int pieces = std::max(waves * sizes.multiprocessors / (left_over * (segments - 1)), 1);
+        Schedule cut = split(whole, left_over, segments, pieces);
+        if (cut.segments == 1) continue;
+        consider(cut);
+        cut.chained = true;
+        consider(cut);
       }
     }
   }

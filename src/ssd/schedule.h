@@ -44,6 +44,7 @@ struct Schedule {
   int segments = 1;
   int segment_pieces = 1;
   int piece_tokens = 0;
+  bool chained = false;  ///< A launch between the two adds the pieces up.
 
   [[nodiscard]] TEGULA_HOST_DEVICE int head_of(int slab) const { return slab >> slab_shift; }
   [[nodiscard]] TEGULA_HOST_DEVICE int channel_of(int slab) const {

@@ -1,5 +1,6 @@
 // What the Hopper scan takes, the workspace that it needs, and its launches.
 #include "ssd/inputs.h"
+#include "ssd/sm90/chain.h"
 #include "ssd/sm90/scan.h"
 
 namespace tegula::ssd {
@@ -48,6 +49,10 @@ void launch_passes(const Problem& problem, const Schedule& schedule, Workspace w
     Scan<Block<T, State, Pass::summary>> summary{
         {.x = output.block.x, .B = output.block.B, .problem = problem, .schedule = schedule, .workspace = workspace}};
     launch_pass(summary, schedule.summary_items(), resources);
+  }
+  if (schedule.chained) {
+    const Chain chain{schedule, workspace, slab_channels * State / 4};
+    launch(chain, {.blocks = chain.blocks(), .stream = resources.stream, .overlap_previous = true});
   }
   launch_pass(output, schedule.output_items(), resources);
 }

@@ -129,7 +129,7 @@ def _recurrences():
         yield scan(2600, 1, 8, state, dtype=dtype)
     for dtype in (BF16, F16):
         yield scan(66, 134, 64, 128, dtype=dtype)
-    yield scan(300, 2, 80, 96, cut="cu_seqlens")
+    yield scan(640, 2, 80, 96, cut="cu_seqlens")
     yield scan(900, 1, 32, 128, cut="seq_idx", layout=2)
     yield scan(600, 1, 20, 24, dtype=F32, layout=1)
     for dtype, form in itertools.product([BF16, F16], [(64, 128), (64, 64), (32, 128), (80, 128), (16, 256)]):

@@ -53,6 +53,7 @@ class Masker {
     PerColumn<mask_square> step;     // d[j], on the diagonal
     Vector<float, squares> square_ends;
     PerColumn<chunk_tokens - mask_square> carried_step;
+    float step_scale;
   };
 
   template <class Tile>
@@ -94,9 +95,6 @@ class Masker {
     commit_products();
     wait_products(dots);
 
-    PerToken scale;
-    if constexpr (needs_scaling<T>) normalize(dots, scale);
-
     // This warp's square on the diagonal takes the place of the last square, which no other warp needs.
     Square diagonal;
     for_each(diagonal, [&](Row i, Column j, float& dot) {
@@ -107,32 +105,57 @@ class Masker {
       }
     });
 
+    const PerToken scale = row_scales(dots, diagonal);
+
     TEGULA_UNROLL
     for (int mask = 0; mask < Masks; ++mask) {
       const Weights weights = Block::weights(chunks.weights, mask);
       if (!roomy || mask > 0) inputs = load_inputs(weights);
-      write_strip(block_.mask_tile(chunks.stage, mask), dots, diagonal, inputs);
-      if (needs_scaling<T> && holds_first_copy(scale)) {
-        const auto step_scale = load_shared<float>(weights.step_scale());
-        for_each(scale, [&](Row i, float value) { store_shared(weights.mask_scale().at(i), value * step_scale); });
-      }
+      if constexpr (needs_scaling<T>) write_scales(weights, inputs, scale);
+      write_strip(block_.mask_tile(chunks.stage, mask), dots, diagonal, inputs, scale);
     }
     fence_shared_for_async();
   }
 
-  TEGULA_DEVICE static void normalize(Dots& dots, PerToken& scale) {
-    fill(scale, 0);
-    for_each(dots, [&](Row i, Column j, float dot) { scale[i] = fmaxf(scale[i], j <= i ? fabsf(dot) : 0); });
-    reduce_copies(scale, Max{});
-    for_each(scale, [](Row, float& value) { value = scale_for<14>(value); });
-    for_each(dots, [&](Row i, Column, float& dot) { dot *= inverse_of_scale(scale[i]); });
+  // What each row of the dots is to be divided by. A lane's sum stands for its largest value.
+  [[nodiscard]] TEGULA_DEVICE PerToken row_scales(const Dots& dots, const Square& diagonal) const {
+    PerToken scale = {};
+    if constexpr (needs_scaling<T>) {
+      diagonal.for_each([&](Row i, Column j) { scale[i] += j <= i % mask_square ? fabsf(diagonal(i, j)) : 0; });
+      TEGULA_UNROLL
+      for (int index = 0; index < squares - 1; ++index) {
+        if (index >= strip_) continue;
+        diagonal.for_each([&](Row i, Column j) { scale[i] += fabsf(dots(i, shifted<mask_square>(j, index))); });
+      }
+      reduce_copies(scale, Max{});
+    }
+    for_each(scale, [](Row, float& value) { value = needs_scaling<T> ? scale_for<14>(value) : 1; });
+    return scale;
+  }
+
+  // Two rows have a scale and a decay each. The four lanes that hold copies store one value each, without a branch.
+  TEGULA_DEVICE static void write_scales(Weights weights, Inputs inputs, const PerToken& scale) {
+    static_assert(Dots::Rows::slots == 2 && Dots::Rows::peers == 3);
+    int row = 0;
+    float whole = 0;
+    float later = 0;
+    for_each(inputs.later, [&](Row i, float value) {
+      if (i.slot > (lane_index() & 1)) return;
+      row = i;
+      whole = scale[i] * inputs.step_scale;
+      later = value;
+    });
+    const bool is_decay = (lane_index() & 2) != 0;
+    store_shared((is_decay ? weights.decay() : weights.mask_scale()).at(row),
+                 is_decay ? power_of_two(later) * inverse_of_scale(whole) : whole);
   }
 
   [[nodiscard]] TEGULA_DEVICE Inputs load_inputs(Weights weights) const {
     Inputs inputs{.earlier = weights.log_decay().per_column<mask_square>(strip_),
                   .step = weights.step().per_column<mask_square>(strip_),
                   .square_ends = load_shared<Vector<float, squares>>(weights.square_ends()),
-                  .carried_step = weights.carried_step().per_column<chunk_tokens - mask_square>()};
+                  .carried_step = weights.carried_step().per_column<chunk_tokens - mask_square>(),
+                  .step_scale = needs_scaling<T> ? load_shared<float>(weights.step_scale()) : 1};
     for_each(inputs.later, [&](Row i, float& value) { value = load_shared<float>(weights.log_decay().at(i)); });
     return inputs;
   }
@@ -140,17 +163,19 @@ class Masker {
   // Left of the diagonal, the decay from j to i is the product of two that meet at the end of j's square, so that it
   // takes no exponential for each element.
   TEGULA_DEVICE void write_strip(typename Block::MaskTile target, const Dots& dots, const Square& diagonal,
-                                 const Inputs& inputs) const {
+                                 const Inputs& inputs, const PerToken& scale) const {
     MaskSquare part;
     generate(part, [&](Row i, Column j) {
       const float value = diagonal(i, j) * inputs.step[j] * power_of_two(inputs.later[i] - inputs.earlier[j]);
-      return j <= i % mask_square ? value : 0;
+      return j <= i % mask_square ? value * inverse_of_scale(scale[i]) : 0;
     });
     store(target, part, 0, strip_ * mask_square);
     TEGULA_UNROLL
     for (int index = 0; index < squares - 1; ++index) {
       PerToken decay;
-      for_each(decay, [&](Row i, float& value) { value = power_of_two(inputs.later[i] - inputs.square_ends[index]); });
+      for_each(decay, [&](Row i, float& value) {
+        value = power_of_two(inputs.later[i] - inputs.square_ends[index]) * inverse_of_scale(scale[i]);
+      });
       generate(part, [&](Row i, Column column) {
         const Column j = shifted<mask_square>(column, index);
         return dots(i, j) * inputs.carried_step[j] * decay[i];

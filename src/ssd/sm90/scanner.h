@@ -69,7 +69,7 @@ class Scanner {
     } else if (Block::has_output && (flags & Span::starts_from_copy) != 0) {
       PieceState<state_size>(workspace.copies, slots.piece + slab_).add_to(state_, 1);
     } else if (Block::has_output && (flags & Span::starts_from_pieces) != 0) {
-      add_pieces(state_, workspace, slots.piece + slab_, block_.schedule.split_units * block_.schedule.width);
+      add_pieces(state_, workspace, block_.schedule, slots.piece + slab_);
     }
     for_each(skip_, [&](Row row, float& value) { value = problem.D.widen(skip_bits[row.slot]); });
   }
@@ -125,7 +125,7 @@ class Scanner {
     float factor;
     float intake_scale = 1;
 
-    TEGULA_DEVICE explicit Decay(Weights weights) : factor(load_shared<float>(weights.decay().at(chunk_tokens - 1))) {
+    TEGULA_DEVICE explicit Decay(Weights weights) : factor(load_shared<float>(weights.total_decay())) {
       if constexpr (scaled) intake_scale = load_shared<float>(weights.intake_scale());
     }
   };
@@ -168,15 +168,26 @@ class Scanner {
 
     Tokens x;
     load(x, transposed(block_.x_tile(stage, slab_)));
-    const PerToken token_decay = weights.decay().per_column();
+    const int mask = std::min(slab_, block_.schedule.masks() - 1);
+    const Weights mask_weights = Block::weights(weights_at, mask);
+    const PerToken token_decay = (scaled ? mask_weights : weights).decay().per_column();
     for_each(y, [&](Row row, Column token, float& value) {
-      value = (scaled ? value * read_scale[row] : value) * token_decay[token] + skip_[row] * x(row, token);
+      value = scaled ? value * read_scale[row] * token_decay[token]
+                     : value * token_decay[token] + skip_[row] * x(row, token);
     });
 
-    const int mask = std::min(slab_, block_.schedule.masks() - 1);
-    const TokenValues mask_scale = Block::weights(weights_at, mask).mask_scale();
+    // For float16, y is in the mask's scale until its product is done.
+    const auto finish_output = [&]<int Pending>() {
+      [[maybe_unused]] PerToken scale;
+      if constexpr (scaled) scale = mask_weights.mask_scale().per_column();
+      wait_products<Pending>(y);
+      if constexpr (scaled) {
+        for_each(
+            y, [&](Row row, Column token, float& value) { value = value * scale[token] + skip_[row] * x(row, token); });
+      }
+      write_output(stage, y);
+    };
     const auto start_adding_chunk = [&] {
-      if constexpr (scaled) scale_tokens(y, mask_scale, inverse_of_scale);
       start_product(y, x, transposed(block_.mask_tile(stage, mask)));
       commit_products();
     };
@@ -189,12 +200,10 @@ class Scanner {
       weighted = intake.times(x);
       decay_state(decay);
       start_update(stage, weighted);
-      wait_products<1>(y);
-      write_output(stage, y, mask_scale);
+      finish_output.template operator()<1>();
     } else {
       start_adding_chunk();
-      wait_products(y);
-      write_output(stage, y, mask_scale);
+      finish_output.template operator()<0>();
       const Decay decay(weights);
       weighted = Intake(weights).times(x);
       decay_state(decay);
@@ -204,8 +213,7 @@ class Scanner {
   }
 
   // Each warp overwrites only the channels of x that it alone has read. The mover fences these stores for TMA.
-  TEGULA_DEVICE void write_output(Cursor stage, Output& y, TokenValues mask_scale) const {
-    if constexpr (scaled) scale_tokens(y, mask_scale, [](float scale) { return scale; });
+  TEGULA_DEVICE void write_output(Cursor stage, const Output& y) const {
     const auto write = [&](auto element) {
       TEGULA_UNROLL
       for (int index = 0; index < chunk_tokens / mask_square; ++index) {
@@ -229,12 +237,11 @@ class Scanner {
   // Starts y = state x C^T. For float16, each row of y is still to be multiplied by `read_scale`.
   TEGULA_DEVICE void start_reading_state(Cursor stage, Output& y, RoundedState& rounded, PerChannel& read_scale) {
     if constexpr (scaled) {
-      fill(read_scale, 0);
-      state_.for_each_pair([&](Row row, Column, float first, float second) {
-        read_scale[row] = fmaxf(read_scale[row], fmaxf(fabsf(first), fabsf(second)));
-      });
+      fill(read_scale, 0);  // A lane's sum bounds its values, and is cheaper than their maximum.
+      state_.for_each_pair(
+          [&](Row row, Column, float first, float second) { read_scale[row] += fabsf(first) + fabsf(second); });
       reduce_copies(read_scale, Max{});
-      for_each(read_scale, [](Row, float& value) { value = scale_for<14>(value); });
+      for_each(read_scale, [](Row, float& value) { value = scale_for<15>(value); });
     }
     TEGULA_UNROLL
     for (int part = 0; part < state_size / rounded_columns; ++part) {
@@ -248,12 +255,6 @@ class Scanner {
       commit_products();
     }
     if constexpr (scaled) for_each(read_scale, [&](Row, float& value) { value *= state_scale_; });
-  }
-
-  template <class Factor>
-  TEGULA_DEVICE static void scale_tokens(Output& y, TokenValues scales, Factor factor) {
-    const PerToken scale = scales.per_column();
-    for_each(y, [&](Row, Column token, float& value) { value *= factor(scale[token]); });
   }
 
   const Block& block_;

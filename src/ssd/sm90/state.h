@@ -194,15 +194,16 @@ class PieceState {
   Quad* own_;
 };
 
-/// Adds up the pieces from `last` back to the one in which the sequence started. `state` holds zeros on entry.
+/// Adds up the pieces from `last` back to the one in which the sequence started, unless `Chain` has.
+/// `state` holds zeros on entry.
 template <int State>
-TEGULA_DEVICE void add_pieces(SlabState<State>& state, const Workspace& workspace, int last, int stride) {
+TEGULA_DEVICE void add_pieces(SlabState<State>& state, const Workspace& workspace, const Schedule& schedule, int last) {
   float weight = 1;
   TEGULA_NO_UNROLL
-  for (int index = last; index >= 0; index -= stride) {
+  for (int index = last; index >= 0; index -= schedule.split_units * schedule.width) {
     const Summary summary = load_global(workspace.summaries + index);
     PieceState<State>(workspace.states, index).add_to(state, weight);
-    if (summary.opens_sequence != 0) return;
+    if (summary.opens_sequence != 0 || schedule.chained) return;
     weight *= summary.decay;
   }
 }

@@ -164,12 +164,13 @@ class Weigher {
       return Values::from([&](int i) { return step[i] * power_of_two(end - log_decay[i]); });
     };
 
-    Values intake = decayed(log_decay.template last_of<chunk_tokens>());
+    const float total = log_decay.template last_of<chunk_tokens>();
+    Values intake = decayed(total);
     const float intake_scale = intake.template normalize<T>();
     if (needs_scaling<T> && leads) store_shared(weights.intake_scale(), intake_scale);
+    if (leads) store_shared(weights.total_decay(), power_of_two(total));
     if (has_place) {
       intake.store(weights.intake(), [](float first, float second) { return SplitFactor<T>::of(first, second); });
-      Values::from([&](int i) { return power_of_two(log_decay[i]); }).store(weights.decay());
     }
     if constexpr (Block::has_output) {
       const float step_scale = step.template normalize<T>();
@@ -177,6 +178,7 @@ class Weigher {
       if (needs_scaling<T> && leads) store_shared(weights.step_scale(), step_scale);
       if (has_place) {
         log_decay.store(weights.log_decay());
+        if (!needs_scaling<T>) Values::from([&](int i) { return power_of_two(log_decay[i]); }).store(weights.decay());
         step.store(weights.step());
         decayed(square_end).store(weights.carried_step());
         if (first_token % mask_square == 0)

@@ -57,7 +57,7 @@ struct Weights {
   Shared base;
 
   [[nodiscard]] TEGULA_DEVICE TokenValues log_decay() const { return vector(0); }  ///< c
-  [[nodiscard]] TEGULA_DEVICE TokenValues decay() const { return vector(1); }      ///< 2^c
+  [[nodiscard]] TEGULA_DEVICE TokenValues decay() const { return vector(1); }      ///< 2^c / mask_scale
   [[nodiscard]] TEGULA_DEVICE TokenValues step() const { return vector(2); }       ///< d / step_scale
 
   /// The step, decayed to the last token of its square; and c at each of those four tokens.
@@ -68,7 +68,9 @@ struct Weights {
   /// `SplitFactor`.
   [[nodiscard]] TEGULA_DEVICE TokenValues intake() const { return vector(4); }
 
-  // For float16 only; see range.h. The masker writes the first: what each row of its mask was divided by.
+  [[nodiscard]] TEGULA_DEVICE Shared total_decay() const { return square_ends() + 24; }  ///< 2^c[63]
+
+  // For float16 only; see range.h. The masker writes the first, which each row of its mask was divided by, and `decay`.
   [[nodiscard]] TEGULA_DEVICE TokenValues mask_scale() const { return vector(5); }
   [[nodiscard]] TEGULA_DEVICE Shared step_scale() const { return square_ends() + 16; }
   [[nodiscard]] TEGULA_DEVICE Shared intake_scale() const { return square_ends() + 20; }
