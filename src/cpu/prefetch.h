@@ -34,8 +34,11 @@ class Prefetcher {
     const auto size = static_cast<ptrdiff_t>(bytes.size());
     if (count_ > 0 && end_ == begin) {
       queue_[count_ - 1].left += size;
+      queue_[count_ - 1].sweep.stride = range_stride;
     } else if (count_ < capacity && size > 0) {
-      queue_[count_++] = {{begin, range_stride}, size};
+      // Where longer steps save a second sweep, it takes them.
+      const bool just_fits = size > lanes * range_stride && size <= lanes * longest_stride;
+      queue_[count_++] = {{begin, just_fits ? longest_stride : range_stride}, size};
     }
     end_ = begin + size;
   }
@@ -73,6 +76,7 @@ class Prefetcher {
  private:
   static constexpr int capacity = 256;
   static constexpr ptrdiff_t range_stride = 48;  // Slow enough that requests to memory do not queue up.
+  static constexpr ptrdiff_t longest_stride = cache_line;
   static constexpr size_t page = 4096;
 
   struct Entry {
