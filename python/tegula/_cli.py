@@ -115,9 +115,6 @@ def _bench(options: argparse.Namespace) -> int:
         if getattr(options, option) and importlib.util.find_spec(package) is None:
             print(f"tegula bench: --{option} needs {package}; run `pip install {package}`", file=sys.stderr)
             return 2
-    if options.shapes and options.device.type == "cpu":
-        print("tegula bench: --shapes needs a GPU, found the CPU; `--sweep N` runs on both", file=sys.stderr)
-        return 2
     if options.shapes:
         rows = bench.select(bench.shapes(options.device), *options.patterns)
     elif options.sweep is None:

@@ -11,11 +11,12 @@ from tegula.bench import Limits, Result, Row, Work, _timing
 
 
 def test_floor_is_the_larger_of_memory_and_arithmetic():
-    limits = Limits(launch_us=1, read_bytes_per_us=100, copy_bytes_per_us=50, flops_per_us=1000)
+    limits = Limits(launch_us=1, read_bytes_per_us=100, copy_bytes_per_us=50, flops_per_us=1000, other_flops_per_us=500)
     assert limits.floor_us(Work(read=1000, written=0)) == 11
     assert limits.floor_us(Work(read=500, written=500)) == 21
     assert limits.floor_us(Work(read=1500, written=500, flops=30_000)) == 31
     assert limits.floor_us(Work(read=1500, written=500, flops=40_000)) == 40
+    assert limits.floor_us(Work(read=1500, written=500, flops=40_000, dtype=torch.float32)) == 80
 
 
 @pytest.mark.parametrize(("size", "sets"), [(0, 64), (10**6, 64), (30 * 10**6, 14), (10**10, 4)])
@@ -126,9 +127,10 @@ def test_only_real_packages_are_peers():
     assert bench.import_peer("tegula.compat.flash_mla") is None
 
 
-def test_a_real_shape_is_held_against_a_tuned_row_of_about_its_work():
-    tuned = {row.name: row.work for row in bench.rows("cuda")}
-    shapes = bench.shapes("cuda")
+@pytest.mark.parametrize("kind", ["cpu", "cuda"])
+def test_a_real_shape_is_held_against_a_tuned_row_of_about_its_work(kind):
+    tuned = {row.name: row.work for row in bench.rows(kind)}
+    shapes = bench.shapes(kind)
     assert {row.name[:3] for row in shapes} == {"mla", "ssd"}
     for row in shapes:
         assert row.neighbour.work == tuned[row.neighbour.name], row.name

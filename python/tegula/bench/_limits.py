@@ -18,6 +18,9 @@ class Limits:
     copy_bytes_per_us: float
     """Bytes read plus bytes written."""
     flops_per_us: float
+    """In bfloat16."""
+    other_flops_per_us: float
+    """In float16 and float32."""
 
     def __str__(self) -> str:
         return (
@@ -30,7 +33,8 @@ class Limits:
         copied = 2 * min(work.read, work.written)
         one_way = work.read + work.written - copied
         memory = copied / self.copy_bytes_per_us + one_way / self.read_bytes_per_us
-        return max(self.launch_us + memory, work.flops / self.flops_per_us)
+        rate = self.flops_per_us if work.dtype == torch.bfloat16 else self.other_flops_per_us
+        return max(self.launch_us + memory, work.flops / rate)
 
 
 def limits(device: torch.device | str) -> Limits:
@@ -56,11 +60,15 @@ def _measure(device: torch.device, _threads: int) -> Limits:
     read_us = best_us(source.sum, lambda: source.view(-1, 2**14).sum(1), lambda: torch.dot(first, second))
     copy_us = best_us(lambda: second.copy_(first), lambda: torch.neg(first, out=second))
 
-    # Most CPUs have no bf16 arithmetic, and widen to float32.
-    products = [(torch.bfloat16, 8192)] if on_gpu else [(torch.bfloat16, 1024), (torch.float32, 1024)]
+    if on_gpu:
+        bf16_rate = other_rate = product_rate(torch.bfloat16, 8192)
+    else:  # A CPU widens float16 to float32, and most widen bf16 too.
+        other_rate = product_rate(torch.float32, 1024)
+        bf16_rate = max(product_rate(torch.bfloat16, 1024), other_rate)
     return Limits(
         launch_us=best_us(one.neg_, repeats=64),
         read_bytes_per_us=source.nbytes / read_us,
         copy_bytes_per_us=source.nbytes / copy_us,
-        flops_per_us=max(product_rate(dtype, size) for dtype, size in products),
+        flops_per_us=bf16_rate,
+        other_flops_per_us=other_rate,
     )

@@ -115,7 +115,7 @@ def _mixer_work(job: _Job) -> Work:
     mixer = _build_mixer(job.model, torch.device("meta"))
     inputs, outputs = (2 * job.tokens * width for width in (_projected_width(mixer), mixer.intermediate_size))
     if job.phase == "train":
-        return Work(2 * inputs + outputs, inputs + outputs)
+        return Work(inputs, outputs).trained()
     states = 4 * job.batch * mixer.intermediate_size * mixer.ssm_state_size if job.phase == "decode" else 0
     return Work(inputs + states, outputs + states)
 

@@ -29,6 +29,12 @@ class Work:
     written: int
     flops: int = 0
     """Operations in matrix products; a multiply-add counts as two."""
+    dtype: torch.dtype = torch.bfloat16
+    """The type of their factors."""
+
+    def trained(self) -> "Work":
+        """With the backward pass, which reads the inputs again and the outputs' gradients, and writes the inputs'."""
+        return Work(2 * self.read + self.written, self.written + self.read, 3 * self.flops, self.dtype)
 
 
 @dataclass(frozen=True)

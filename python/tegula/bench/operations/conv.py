@@ -61,9 +61,10 @@ def _row(device: torch.device, model: str, shape: Shape, trains: bool) -> Row:
         return Training(function, inputs, torch.randn_like(inputs["x"])) if trains else partial(function, **inputs)
 
     size = shape.bytes()
+    work = Work(size, size)
     return Row(
         f"{model} {shape.batch}x{shape.length}",
-        Work(3 * size, 2 * size) if trains else Work(size, size),
+        work.trained() if trains else work,
         partial(_inputs, device, shape),
         partial(prepare, causal_conv),
         {"PyTorch bf16": partial(prepare, _pytorch)} if device.type == "cpu" and not trains else {},

@@ -103,10 +103,10 @@ def _sequence_row(device: torch.device, shape: Shape, whole: bool, trains: bool)
         peers["mamba_ssm"] = partial(prepare, partial(_combined, peer.mamba_split_conv1d_scan_combined))
     tokens, size = shape.batch * shape.length, shape.dtype.itemsize
     read, written = size * (tokens * (HIDDEN if whole else values) + projections), size * tokens * width
-    flops = tokens * (4 * inner * shape.state + 2 * projections)
+    work = Work(read, written, tokens * (4 * inner * shape.state + 2 * projections), shape.dtype)
     return Row(
         f"{'layer ' * whole}{'train' if trains else 'prefill'} {shape.batch}x{shape.length}",
-        Work(2 * read + written, written + read, 3 * flops) if trains else Work(read, written, flops),
+        work.trained() if trains else work,
         partial(_inputs, device, shape, whole),
         partial(prepare, _ours),
         peers,

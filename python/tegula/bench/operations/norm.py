@@ -52,9 +52,10 @@ def _row(
         return Training(function, made, random(tokens, channels)) if trains else partial(function, **made)
 
     size = dtype.itemsize * tokens * channels
+    work = Work(2 * size, size)
     return Row(
         f"{model} {tokens}x{channels}",
-        Work(5 * size, 3 * size) if trains else Work(2 * size, size),
+        work.trained() if trains else work,
         inputs,
         partial(prepare, rms_norm),
         {"PyTorch bf16": lambda made: partial(_pytorch, **made)} if device.type == "cpu" and not trains else {},

@@ -81,6 +81,8 @@ GPU_STEPS = [
     (torch.float32, Shape(64, 1, 16), 26.4),
     (torch.float32, Shape(32, 1, 128, 80, groups=8), 125.7),
 ]
+CPU_SMALL = ("mamba2-130m", Shape(1, 2048, 24))
+CPU_STEP = Shape(1, 1, 80)
 
 # Heads, head_dim, state and groups: Mamba-2, Granite 4, Nemotron, Falcon-H1 and Zamba2.
 MODELS = [
@@ -96,10 +98,10 @@ PACKED_LENGTHS = [7, 100, 33, 950, 260, 18, 2600, 128] * 8
 
 def rows(device: torch.device) -> Iterator[Row]:
     if device.type == "cpu":
-        yield _scan_row(device, "mamba2-130m", Shape(1, 2048, 24))
+        yield _scan_row(device, *CPU_SMALL)
         yield _scan_row(device, "mamba2-2.7b", Shape(1, 4096, 80))
-        yield _training_row(device, "mamba2-130m", Shape(1, 2048, 24))
-        yield _step_row(device, torch.float32, Shape(1, 1, 80))
+        yield _training_row(device, *CPU_SMALL)
+        yield _step_row(device, torch.float32, CPU_STEP)
         return
     yield from itertools.starmap(partial(_scan_row, device), GPU_SCANS)
     yield _scan_row(device, "three-heads", Shape(1, 65536, 3))
@@ -133,7 +135,8 @@ def _states(device: torch.device, shape: Shape, count: int) -> Tensor:
 
 def _scan_work(shape: Shape, sequences: int) -> Work:
     read, written = shape.token_bytes()
-    return Work(read, written + 4 * shape.state_values(sequences), 4 * shape.state_values(shape.batch * shape.length))
+    flops = 4 * shape.state_values(shape.batch * shape.length)
+    return Work(read, written + 4 * shape.state_values(sequences), flops, shape.dtype)
 
 
 def _upstream(device: torch.device, module: str, function: str, **options: Any) -> dict[str, Callable[[Inputs], Call]]:
@@ -143,7 +146,7 @@ def _upstream(device: torch.device, module: str, function: str, **options: Any) 
 
 def _scan_row(device: torch.device, model: str, shape: Shape, peer_us: float | None = None) -> Row:
     peers = _upstream(device, "ssd_combined", "mamba_chunk_scan_combined", **UPSTREAM_OPTIONS)
-    if device.type == "cpu":
+    if device.type == "cpu" and shape.batch == shape.groups == 1:
         peers = {title: partial(_chunked_scan, dtype) for title, dtype in PYTORCH_PEERS.items()}
     return Row(
         f"{model} {shape.batch}x{shape.length}",
@@ -174,7 +177,7 @@ def _training_row(
     if device.type == "cuda" and (peer := import_peer("mamba_ssm.ops.triton.ssd_combined")):
         peers["mamba_ssm"] = training(peer.mamba_chunk_scan_combined, **UPSTREAM_OPTIONS)
     read, written = shape.token_bytes()
-    work = Work(2 * read + written, written + read, 3 * _scan_work(shape, shape.batch).flops)
+    work = replace(_scan_work(shape, shape.batch), read=read, written=written).trained()
     name = f"train {model} {shape.batch}x{shape.length}"
     stand_in = training(mamba_chunk_scan_combined, **UPSTREAM_OPTIONS)
     return Row(name, work, inputs, training(ours), peers, peer_us, peer_mib, stand_in=stand_in)
@@ -249,21 +252,26 @@ def describe(shape: Shape) -> str:
     return f"{TYPE_NAMES[shape.dtype]} h{shape.heads}x{shape.head_dim} state{shape.state} g{shape.groups}"
 
 
-def shapes(device: torch.device) -> Iterator[tuple[Row, Row]]:
-    """Each model, with as many tokens as give it the bytes of a small tuned row, and of a large one of its state."""
+def _neighbours(device: torch.device, real: Shape) -> list[tuple[str, Shape]]:
+    """On a GPU, a large tuned row of about the same state, and for bfloat16 a small one too."""
+    if device.type == "cpu":
+        return [CPU_SMALL]
     tuned = {(shape.batch, shape.length, shape.state): (name, shape) for name, shape, *_ in GPU_TRAINING}
-    large = {64: tuned[4, 4096, 64], 128: tuned[8, 4096, 128], 256: tuned[2, 8192, 256]}
+    large = {64: tuned[4, 4096, 64], 256: tuned[2, 8192, 256]}.get(real.state, tuned[8, 4096, 128])
+    return [large, tuned[1, 2048, 128]] if real.dtype == torch.bfloat16 else [large]
+
+
+def shapes(device: torch.device) -> Iterator[tuple[Row, Row]]:
+    """Each model, with as many tokens or states as give it the bytes of a tuned row."""
+    step = CPU_STEP if device.type == "cpu" else GPU_STEPS[1][1]
     forms = [(1, torch.bfloat16), (8, torch.bfloat16), (1, torch.float16), (1, torch.float32)]
     for model, (ranks, dtype) in itertools.product(MODELS + RARE_MODELS, forms):
         real = _share(model, ranks, dtype)
-        neighbours = [large.get(real.state, large[128])]
         if dtype == torch.bfloat16:
-            neighbours.append(tuned[1, 2048, 128])
-            step = GPU_STEPS[1][1]
-            batch = round(step.state_values(step.batch) / real.state_values(1))
+            batch = max(round(step.state_values(step.batch) / real.state_values(1)), 1)
             row = _step_row(device, torch.float32, real._replace(batch=batch))
             yield replace(row, name=f"step {describe(real)} {batch}"), _step_row(device, torch.float32, step)
-        for (name, shape), make in itertools.product(neighbours, (_scan_row, _training_row)):
+        for (name, shape), make in itertools.product(_neighbours(device, real), (_scan_row, _training_row)):
             length = sum(shape.token_bytes()) // (shape.batch * sum(real.token_bytes()))
             row = make(device, describe(real), real._replace(batch=shape.batch, length=length))
             yield row, make(device, name, shape)

@@ -46,7 +46,7 @@ class Shape:
         products = sum(self.lengths) * self.queries * self.heads * (self.width + self.value_width)
         size = 1 if self.fp8_queries else 2  # An FP8 product counts half.
         read = keys * token_bytes(self.format, self.width) + size * rows * self.width
-        return Work(read=read, written=2 * rows * self.value_width, flops=size * products)
+        return Work(read=read, written=2 * rows * self.value_width, flops=size * products, dtype=self.dtype)
 
     def inputs(self, device: torch.device) -> Inputs:
         lengths = torch.tensor(self.lengths, dtype=torch.int32)
@@ -90,8 +90,8 @@ class Shape:
         return functools.partial(wrapper.run, *parts, return_lse=True)
 
     def pytorch(self, dtype: torch.dtype, inputs: Inputs) -> Call:
-        """For one request with one query, on an unpaged copy of the cache."""
-        q, keys = inputs.q[0, 0].to(dtype), inputs.cache.data[inputs.table].flatten(0, 3).to(dtype)
+        """For one request, on an unpaged copy of the cache, and without a mask."""
+        q, keys = inputs.q[0].flatten(0, 1).to(dtype), inputs.cache.data[inputs.table].flatten(0, 3).to(dtype)
 
         def call() -> Tensor:
             weights: Tensor = (q @ keys.T * self.width**-0.5).softmax(-1)

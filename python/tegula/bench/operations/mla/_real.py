@@ -11,9 +11,10 @@ import torch
 from tegula.bench import Row
 from tegula.bench.operations.mla._dense import Shape
 from tegula.bench.operations.mla._sparse import SparseShape
-from tegula.bench.operations.mla._tuned import DENSE, SPARSE
+from tegula.bench.operations.mla._tuned import CPU_DENSE, CPU_SPARSE, DENSE, SPARSE
 
 AnyShape = TypeVar("AnyShape", Shape, SparseShape)
+Pair = tuple[Shape, Shape] | tuple[SparseShape, SparseShape]
 
 
 class Model(NamedTuple):
@@ -77,7 +78,7 @@ def sparse_pair(model: Model, heads: int, queries: int, size: str) -> tuple[Spar
     return replace(tuned, name=name, heads=heads, peer_us=None, **fields), tuned
 
 
-def _pairs() -> Iterator[tuple[Shape, Shape] | tuple[SparseShape, SparseShape]]:
+def _gpu_pairs() -> Iterator[Pair]:
     """Every model meets every size, in 16 bits and in FP8. The numbers of queries and the 16-bit types take turns."""
     queries, halves = itertools.cycle((1, 2, 4)), itertools.cycle(("bf16", "bf16", "bf16", "bf16", "fp16"))
     for model in _DENSE_MODELS:
@@ -89,8 +90,21 @@ def _pairs() -> Iterator[tuple[Shape, Shape] | tuple[SparseShape, SparseShape]]:
             yield sparse_pair(model, heads, next(queries), size)
 
 
+def _cpu_pairs() -> Iterator[Pair]:
+    """One request, whose keys are in bfloat16 and in FP8; or as many sparse queries as the tuned row's."""
+    queries = itertools.cycle((1, 1, 2, 1, 4))
+    for model in _DENSE_MODELS:
+        for heads, format in itertools.product(model.heads, ("plain", "e4m3")):
+            count = next(queries)
+            tuned = _nearest(CPU_DENSE[:2], heads * count)
+            name = f"{model.name} h{heads} q{count} {format}"
+            yield replace(tuned, name=name, heads=heads, queries=count, format=format, **model.fields), tuned
+    for model in _SPARSE_MODELS:
+        for heads in model.heads:
+            yield replace(CPU_SPARSE, name=f"{model.name} h{heads} sparse", heads=heads, **model.fields), CPU_SPARSE
+
+
 def shapes(device: torch.device) -> Iterator[tuple[Row, Row]]:
-    """Pairs of a real shape and its tuned neighbour, for a GPU."""
-    if device.type == "cuda":
-        for real, tuned in _pairs():
-            yield real.row(device), tuned.row(device)
+    """Pairs of a real shape and its tuned neighbour."""
+    for real, tuned in _gpu_pairs() if device.type == "cuda" else _cpu_pairs():
+        yield real.row(device), tuned.row(device)

@@ -84,7 +84,7 @@ class SparseShape:
         return call
 
     def row(self, device: torch.device) -> Row:
-        in_flash_mla = self.prefill or "deepseek" in self.format
+        in_flash_mla = self.format == "plain" if self.prefill else "deepseek" in self.format
         module = import_peer("flash_mla") if in_flash_mla else None
         return Row(
             self.name,

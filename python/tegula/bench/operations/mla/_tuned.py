@@ -77,15 +77,15 @@ SPARSE = [
     SparseShape("sparse-prefill-h128", 128, 4096, 1, 2048, "plain", 4284.1, prefill=True),
 ]
 
-_CPU: list[Shape | SparseShape] = [
+CPU_DENSE = [
     Shape("v3-tp8-single", 16, 1, [8192]),
     Shape("v3-dp-single", 128, 1, [8192]),
     Shape("v3-tp8-long", 16, 1, [65536]),
     *(Shape(f"format-{format}", 16, 1, [8192], format=format) for format in ("e4m3", "deepseek_v32", "int4")),
-    SparseShape("sparse-prefill-h64", 64, 16, 1, 2048, "plain", prefill=True),
 ]
+CPU_SPARSE = SparseShape("sparse-prefill-h64", 64, 16, 1, 2048, "plain", prefill=True)
 
 
 def rows(device: torch.device) -> Iterable[Row]:
-    shapes: Sequence[Shape | SparseShape] = [*DENSE, *SPARSE] if device.type == "cuda" else _CPU
+    shapes: Sequence[Shape | SparseShape] = [*DENSE, *SPARSE] if device.type == "cuda" else [*CPU_DENSE, CPU_SPARSE]
     return [shape.row(device) for shape in shapes]
