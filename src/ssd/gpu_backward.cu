@@ -150,7 +150,7 @@ class Pass {
   }
 
   [[nodiscard]] const Kernel<Problem>& forward_kernel() const {
-    return scan_portable.supports(ungated(), device_) ? scan_portable : scan_gpu;
+    return scan_portable.supports(ungated(), device_) ? scan_portable : scan_general;
   }
 
   [[nodiscard]] size_t forward_bytes() const { return forward_kernel().workspace(ungated(), device_); }

@@ -40,10 +40,14 @@ inline bool has_aligned_pairs(const View<4>& states) {
          reinterpret_cast<uintptr_t>(states.data) % (size_t{2} * size_of(states.dtype)) == 0;
 }
 
+inline bool has_paired_pools(const Problem& problem) {
+  return problem.state % 2 == 0 && has_aligned_pairs(problem.initial.states) &&
+         has_aligned_pairs(problem.final.states) && has_aligned_pairs(problem.saved.states);
+}
+
 inline bool suits_tuned_kernels(const Problem& problem) {
   return problem.x.dtype != DType::f32 && problem.head_dim % 8 == 0 && problem.state % 8 == 0 && problem.state <= 256 &&
-         TokenTensor::per_head(problem, problem.out).suits_tma() && has_aligned_pairs(problem.initial.states) &&
-         has_aligned_pairs(problem.final.states) && has_aligned_pairs(problem.saved.states);
+         TokenTensor::per_head(problem, problem.out).suits_tma() && has_paired_pools(problem);
 }
 
 /// Calls `copy(view, tensor, place)` for each input that needs a copy, and returns the bytes of workspace that those

@@ -61,6 +61,6 @@ struct Problem {
 
 extern const Kernel<Problem> scan_sm90;
 extern const Kernel<Problem> scan_portable;
-extern const Kernel<Problem> scan_gpu;
+extern const Kernel<Problem> scan_general;
 
 }  // namespace tegula::ssd

@@ -17,7 +17,7 @@ const Operation<Problem> scan_kernels("ssd_scan",
 #endif
 #if TEGULA_WITH_GPU
                                           &scan_portable,
-                                          &scan_gpu,
+                                          &scan_general,
 #endif
                                       },
                                       cpu::kernels<Problem>());

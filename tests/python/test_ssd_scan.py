@@ -264,6 +264,28 @@ def test_float32_is_not_tf32(backend):
         assert_close(written["out"], expected, 3e-6, kernel)
 
 
+@pytest.mark.parametrize("axis", ["tokens", "channels", "state"])
+def test_float32_values_of_very_different_sizes(backend, axis):
+    """Each scale is undone by another, or in the output, so small values count as much as large ones."""
+    case = scan_inputs(backend, length=100, heads=2, head_dim=32, state=64, groups=1, dtype=torch.float32) | {"D": None}
+    expected = expectation(case)["out"]
+
+    def scales(most, *shape):
+        return 2.0 ** torch.randint(-most, most + 1, shape).to(backend.device)
+
+    if axis == "tokens":
+        source, unit = scales(40, 2, 100, 1, 1)
+        case |= {"x": case["x"] / source, "B": case["B"] * source, "C": case["C"] * unit}
+    elif axis == "channels":
+        unit = scales(60, 32)
+        case["x"] = case["x"] * unit
+    else:
+        unit, columns = 1, scales(7, 64)
+        case |= {"B": case["B"] * columns, "C": case["C"] / columns}
+    for kernel, written in results(backend, case).items():
+        assert_close(written["out"] / unit, expected, 3e-6, kernel)
+
+
 @pytest.mark.parametrize("axis", [0, 1], ids=["rows", "tokens"])
 def test_offsets_past_32_bits(backend, axis):
     """Almost all of the memory is never touched."""

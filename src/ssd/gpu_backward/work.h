@@ -4,7 +4,7 @@
 #include "tegula/math/integer.h"
 
 #include "ssd/backward_problem.h"
-#include "ssd/gpu_terms.h"
+#include "ssd/terms.h"
 
 namespace tegula::ssd::general_backward {
 

@@ -9,8 +9,9 @@
 
 #include "tegula/tile/kept.h"
 
-#include "ssd/portable_layout.h"
-#include "ssd/portable_state.h"
+#include "ssd/portable/layout.h"
+#include "ssd/portable/units.h"
+#include "ssd/strands/state.h"
 
 namespace tegula::ssd::portable {
 

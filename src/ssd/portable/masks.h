@@ -7,8 +7,8 @@
 
 #include "tegula/tile/kept.h"
 
-#include "ssd/portable_layout.h"
-#include "ssd/portable_units.h"
+#include "ssd/portable/layout.h"
+#include "ssd/portable/units.h"
 
 namespace tegula::ssd::portable {
 
@@ -20,13 +20,12 @@ class MaskWriter {
   using Square = tile::Operand<T, square, square>;
 
  public:
-  /// `which` is the square, counted row by row.
-  TEGULA_DEVICE MaskWriter(Tiles layout, int which)
+  TEGULA_DEVICE MaskWriter(Tiles layout, MaskSquare which)
       : layout_(layout),
         which_(which),
-        b_(layout.b_tile().template part<square, Size>(top(), 0)),
-        c_(layout.c_tile().template part<square, Size>(left(), 0)),
-        target_(Tiles::mask(which)) {}
+        b_(layout.b_tile().template part<square, Size>(which_.top(), 0)),
+        c_(layout.c_tile().template part<square, Size>(which_.left(), 0)),
+        target_(Tiles::mask(which.index)) {}
 
   TEGULA_DEVICE void write(Moment now) const {
     Scores weighted[Tiles::heads];
@@ -53,7 +52,7 @@ class MaskWriter {
     TEGULA_UNROLL
     for (int head = 0; head < Tiles::heads; ++head) {
       for_each(weighted[head], [&](Row s, Column t, float& value) {
-        value = tile::Lanes::row(0, s.slot) - tile::Lanes::column(0, t.slot) <= lead_ ? value * chains[0](s, t) : 0.0F;
+        value = MaskSquare::is_causal(s, t, lead_) ? value * chains[0](s, t) : 0.0F;
       });
     }
     TEGULA_UNROLL
@@ -63,30 +62,26 @@ class MaskWriter {
       Square mask;
       generate(mask, [&](Row s, Column t) { return weighted[head](s, t) * inverse_unit<T>(unit); });
       (target_ + index * Tiles::MaskTile::bytes).store(mask);
-      if (needs_scaling<T> && tile::lane_index() == 0) Tiles::mask_units().store(index + which_, unit);
+      if (needs_scaling<T> && tile::lane_index() == 0) Tiles::mask_units().store(index + which_.index, unit);
     }
   }
 
  private:
-  [[nodiscard]] TEGULA_DEVICE int top() const { return (which_ >> 1) * square; }
-  [[nodiscard]] TEGULA_DEVICE int left() const { return ((which_ + 1) >> 1) * square; }
-
   [[nodiscard]] TEGULA_DEVICE Scores factors(Weights head) const {
     tile::PerColumn<square> later;
     tile::PerRow<square> earlier;
     tile::PerRow<square> step;
-    tile::load(later, head.sums().from(left()));
-    tile::load(earlier, head.sums().from(top()));
-    tile::load(step, head.steps.from(top()));
+    tile::load(later, head.sums().from(which_.left()));
+    tile::load(earlier, head.sums().from(which_.top()));
+    tile::load(step, head.steps.from(which_.top()));
     Scores scores;
     for_each(scores, [&](Row s, Column t, float& value) { value = step[s] * power_of_two(later[t] - earlier[s]); });
     return scores;
   }
 
   Tiles layout_;
-  int which_;
-  int lead_ =
-      tile::kept(left() + Scores::Columns::at(0) - top() - Scores::Rows::at(0));  ///< Of the lane's first t on its s.
+  MaskSquare which_;
+  int lead_ = tile::kept(which_.lead());
   tile::KeptTile<Tokens> b_;
   tile::KeptTile<Tokens, tile::Factor::right> c_;
   tile::KeptTile<typename Tiles::MaskTile> target_;

@@ -1,53 +1,15 @@
-// A block of the portable scan, and where things lie in its shared memory.
+// Where things lie in the portable scan's shared memory.
 #pragma once
 
-#include "ssd/portable_weights.h"
+#include "ssd/portable/weights.h"
 
 namespace tegula::ssd::portable {
-
-/// A strand is some channels of a head, and a block's strands are neighbours in a group. Each has two warps: one holds
-/// its state, and the other feeds it.
-constexpr int strands = 4;
-constexpr int block_threads = 2 * strands * tile::warp_size;
-
-/// The block's barrier, for warps that reach it at different places.
-TEGULA_DEVICE void sync_strands() {
-#if TEGULA_CDNA
-  tile::sync_block();
-#else
-  tile::sync_roles(1, block_threads);
-#endif
-}
 
 /// The most heads that a block's strands lie in, if they have 16 or 32 channels.
 constexpr int block_heads(int channels) { return channels / square; }
 
-/// Of a chunk's mask, those on and above the diagonal.
-constexpr int mask_squares = 3;
-
 /// Copies start so many chunks ahead, if shared memory allows.
 constexpr int most_stages = 4;
-
-/// Where a strand lies.
-struct Place {
-  int strand;  ///< Within the block.
-  int row;
-  int group;
-  int first_head;  ///< Of the block.
-  int head;
-  int first_channel;
-  int channels;  ///< 0 or less past the head's end.
-};
-
-/// Where a run has got to.
-struct Moment {
-  unsigned done;  ///< The tokens before this chunk.
-
-  [[nodiscard]] TEGULA_DEVICE int chunks() const { return static_cast<int>(done / chunk); }
-  [[nodiscard]] TEGULA_DEVICE int turn() const { return chunks() & 1; }
-  [[nodiscard]] TEGULA_DEVICE Moment next() const { return {done + chunk}; }
-  [[nodiscard]] TEGULA_DEVICE Moment previous() const { return {done - chunk}; }
-};
 
 template <class T, int Size, int Channels>
 struct Layout {
@@ -73,7 +35,7 @@ struct Layout {
   [[nodiscard]] TEGULA_DEVICE int out_offset(Moment now) const { return x_offset(now) + OwnTile::bytes; }
 
   TEGULA_DEVICE static int mask_index(int turn, int head, int which) {
-    return (turn * heads + head) * mask_squares + which;
+    return (turn * heads + head) * MaskSquare::count + which;
   }
   TEGULA_DEVICE static MaskTile mask(int index) { return {at(index * MaskTile::bytes)}; }
   TEGULA_DEVICE static Weights weights(int head) { return {at(weights_start + head * Weights::bytes)}; }
@@ -87,7 +49,7 @@ struct Layout {
   [[nodiscard]] TEGULA_DEVICE GroupTile c_tile() const { return {b_tile().base + GroupTile::bytes}; }
 
  private:
-  static constexpr int weights_start = 2 * heads * mask_squares * MaskTile::bytes;
+  static constexpr int weights_start = 2 * heads * MaskSquare::count * MaskTile::bytes;
   static constexpr int skips_start = weights_start + heads * Weights::bytes;
   static constexpr int own_start = skips_start + 1024;
   static constexpr int own_stage_bytes = 2 * strands * OwnTile::bytes;

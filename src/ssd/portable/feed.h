@@ -5,7 +5,7 @@
 
 #include "tegula/tile/whole_pieces.h"
 
-#include "ssd/portable_masks.h"
+#include "ssd/portable/masks.h"
 
 namespace tegula::ssd::portable {
 
@@ -32,12 +32,12 @@ class Feed {
 
   TEGULA_DEVICE void run() {
     start();
-    const MaskWriter<T, Size, Channels> masks(layout_, place_.strand);
+    const MaskWriter<T, Size, Channels> masks(layout_, {place_.strand});
     Moment now{};
     TEGULA_NO_UNROLL
     for (; left(now) > 0; now = now.next()) {
       // With output, the feeder that has no mask to write does all the jobs. Otherwise each does one in four chunks.
-      if (WithOutput && place_.strand < mask_squares) {
+      if (WithOutput && place_.strand < MaskSquare::count) {
         masks.write(now);
       } else if (WithOutput ? now.done >= 2 * chunk : now.chunks() % strands == 2) {
         weigh();
@@ -113,7 +113,7 @@ class Feed {
   TEGULA_DEVICE void store_output(Moment of) { own_.store(layout_.out_offset(of), out_, p_.out.strides[1], left(of)); }
 
   // Weights are written in jobs of two chunks of one head: job j is for head j % 2, and starts at chunk j - j % 2.
-  [[nodiscard]] TEGULA_DEVICE int job_start() const { return (job_ >> 1) * Weigher::tokens; }
+  [[nodiscard]] TEGULA_DEVICE int job_start() const { return (job_ >> 1) * StepReader::tokens; }
 
   template <class Value>
   [[nodiscard]] TEGULA_DEVICE Value of_job(const Value (&values)[Tiles::heads]) const {
@@ -122,13 +122,14 @@ class Feed {
     return (job_ & 1) != 0 ? last : first;
   }
 
-  TEGULA_DEVICE void load_dt() { weigher_.load(p_.dt, of_job(dt_starts_), begin_ + job_start(), end_); }
+  TEGULA_DEVICE void load_dt() { steps_.load(p_.dt, of_job(dt_starts_), begin_ + job_start(), end_); }
 
   /// Does a job, and loads dt for the warp's next.
   TEGULA_DEVICE void weigh() {
     if ((job_ & 1) < Tiles::heads) {
-      weigher_.write<T, span<T, WithOutput>>(Tiles::weights(job_ & 1).from(job_start()), p_, of_job(a_), of_job(bias_),
-                                             end_ - begin_ - job_start());
+      const auto own =
+          steps_.read<float, span<T, WithOutput>>(p_, of_job(a_), of_job(bias_), end_ - begin_ - job_start());
+      Tiles::weights(job_ & 1).from(job_start()).template write<T>(own);
     }
     job_ += WithOutput ? 1 : strands;
     load_dt();
@@ -151,7 +152,7 @@ class Feed {
   int begin_;
   int end_;
   int job_;
-  Weigher weigher_;
+  StepReader steps_;
   int64_t dt_starts_[Tiles::heads];
   float a_[Tiles::heads];
   float bias_[Tiles::heads];

@@ -1,15 +1,23 @@
 // The state of some channels of a head, in one warp's registers, and its ways to and from global memory.
 #pragma once
 
-#include "tegula/tile/tile.h"
+#include "tegula/tensor.h"
 
-#include "ssd/portable_units.h"
-#include "ssd/portable_weights.h"
+#include "ssd/strands/block.h"
 
-namespace tegula::ssd::portable {
+namespace tegula::ssd::by_strands {
 
-/// [channel][state], in parts of 16 columns.
-template <int Channels, int Size>
+/// Channels dealt to a tile's rows so that each lane has neighbours, which it can move in one access.
+template <int Channels>
+struct Neighbours {
+  static constexpr int count = tile::RowMap<Channels, 1>::slots;
+
+  TEGULA_DEVICE static int first() { return tile::RowMap<Channels, 1>::at(0) * count; }
+  TEGULA_DEVICE static int channel(Row row) { return first() + row.slot; }
+};
+
+/// [channel][state], in parts of 16 columns. Rows are channels in their order, or as `Neighbours` deals them.
+template <int Channels, int Size, bool AsNeighbours = false>
 struct State {
   using Part = tile::Accumulator<Channels, square>;
   static constexpr int floats = Channels * Size;
@@ -80,15 +88,33 @@ struct State {
     });
   }
 
+  /// Calls `visit(channel, column, value)` for the elements inside those sizes. The parts take turns in the first one's
+  /// registers, which keeps the code small.
+  template <class Visit>
+  TEGULA_DEVICE void for_each_slowly(int channels, int columns, Visit visit) {
+    TEGULA_NO_UNROLL
+    for (int left = 0; left < Size; left += square) {
+      Part first = parts[0];
+      for_each(first, [&](Row row, Column column, float& value) {
+        if (channel(row) < channels && left + column < columns) visit(channel(row), left + column, value);
+      });
+      TEGULA_UNROLL
+      for (int index = 1; index < Size / square; ++index) parts[index - 1] = parts[index];
+      parts[Size / square - 1] = first;
+    }
+  }
+
  private:
+  TEGULA_DEVICE static int channel(Row row) { return AsNeighbours ? Neighbours<Channels>::channel(row) : row; }
+
   /// Calls `visit(address, first, second)` for this lane's pairs inside a window, whose stride counts elements.
   template <class Element, class Visit>
   TEGULA_DEVICE void for_each_pair(tile::Window<std::byte> window, Visit visit) {
     tile::PerRow<Channels> rows;
     for_each(rows, [&](Row row, float& /*unused*/) {
-      if (row >= window.rows) return;
+      if (channel(row) >= window.rows) return;
       const int own = Part::Columns::at(0);
-      Element* start = reinterpret_cast<Element*>(window.corner) + row * window.row_stride + own;
+      Element* start = reinterpret_cast<Element*>(window.corner) + channel(row) * window.row_stride + own;
       for_each_part([&](Part& part, int left) {
         tile::for_each_pair(part, [&](Row other, Column column, float& first, float& second) {
           const int right = left + tile::Lanes::column(0, column.slot);  // A constant, unlike `column - own`.
@@ -100,4 +126,4 @@ struct State {
   }
 };
 
-}  // namespace tegula::ssd::portable
+}  // namespace tegula::ssd::by_strands

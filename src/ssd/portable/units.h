@@ -1,14 +1,10 @@
 // The powers of two of range.h, for what one warp rounds. In bfloat16 they are all 1.
 #pragma once
 
-#include "tegula/tile/registers.h"
-
 #include "ssd/range.h"
+#include "ssd/strands/block.h"
 
 namespace tegula::ssd::portable {
-
-using tile::Column;
-using tile::Row;
 
 /// What values are divided by before they are rounded to T. `each(visit)` visits this lane's, which count in `unit`.
 template <class T, class Each>

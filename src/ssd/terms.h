@@ -1,0 +1,80 @@
+// Tensor-core products in more than 16 bits. A value is a sum of 16-bit terms, each the rounding of what those before
+// it left over. Three bfloat16 terms hold a float32 exactly. Two float16 terms hold 22 bits of it, in a narrow range.
+#pragma once
+
+#include <algorithm>
+
+#include "tegula/tile/tile.h"
+
+namespace tegula::ssd {
+
+template <int Count, int Rows, int Columns, int Warps = 1, class T = bf16>
+struct Terms {
+  tile::Operand<T, Rows, Columns, Warps> terms[Count];
+
+  TEGULA_DEVICE float operator()(tile::Row row, tile::Column column) const {
+    float sum = terms[0](row, column);
+    TEGULA_UNROLL
+    for (int i = 1; i < Count; ++i) sum += terms[i](row, column);
+    return sum;
+  }
+};
+
+/// Sets each element to `element(row, column)`.
+template <int Count, int Rows, int Columns, int Warps, class T, class Element>
+TEGULA_DEVICE void generate(Terms<Count, Rows, Columns, Warps, T>& target, Element element) {
+  tile::Accumulator<Rows, Columns, Warps> rest;
+  for_each(rest, [&](tile::Row row, tile::Column column, float& value) { value = element(row, column); });
+  TEGULA_UNROLL
+  for (auto& term : target.terms) {
+    convert(term, rest);
+    for_each(rest, [&](tile::Row row, tile::Column column, float& value) { value -= term(row, column); });
+  }
+}
+
+/// sums[m][n] += a[m][k] x b[n][k], without the pairs of terms that are too small to matter.
+template <int CountA, int CountB, int M, int N, int K, int Warps, class T>
+TEGULA_DEVICE void multiply_add(tile::Accumulator<M, N, Warps>& sums, const Terms<CountA, M, K, Warps, T>& a,
+                                const Terms<CountB, N, K, 1, T>& b) {
+  TEGULA_UNROLL
+  for (int order = std::max(CountA, CountB) - 1; order >= 0; --order) {
+    TEGULA_UNROLL
+    for (int i = 0; i < CountA; ++i) {
+      if (i <= order && order - i < CountB) mma(sums, a.terms[i], b.terms[order - i]);
+    }
+  }
+}
+
+/// A tile of terms in shared memory.
+template <int Count, int Size, int Width = Size>
+struct SharedTerms {
+  using Tile = tile::SharedTile<bf16, Size, Width>;
+  static constexpr int bytes = Count * Tile::bytes;
+
+  tile::Shared base;
+
+  [[nodiscard]] TEGULA_DEVICE Tile term(int index) const { return {base + index * Tile::bytes}; }
+
+  /// The part from a corner on, of the tile or of its transpose.
+  template <int Rows, int Columns, int Warps = 1, bool Transposed = false>
+  [[nodiscard]] TEGULA_DEVICE auto read(int row, int column) const {
+    Terms<Count, Rows, Columns, Warps> part;
+    TEGULA_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      if constexpr (Transposed) {
+        load(part.terms[i], transposed(term(i)), row, column);
+      } else {
+        load(part.terms[i], term(i), row, column);
+      }
+    }
+    return part;
+  }
+
+  template <int Warps>
+  TEGULA_DEVICE void write(const Terms<Count, Size, Width, Warps>& source) const {
+    TEGULA_UNROLL
+    for (int i = 0; i < Count; ++i) store(term(i), source.terms[i]);
+  }
+};
+
+}  // namespace tegula::ssd
