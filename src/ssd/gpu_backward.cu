@@ -4,7 +4,7 @@
 // independent.
 //
 // Factors of products are one bfloat16 term for bfloat16 inputs, and otherwise two: that is 16 bits, with float32's
-// range, which states need.
+// range, which states need. Launches at the start split B and C into terms. x and dy are split where they are used.
 #include <algorithm>
 
 #include "ssd/gpu_backward/finish.h"
@@ -18,8 +18,10 @@ namespace tegula::ssd {
 namespace general_backward {
 namespace {
 
-// A block takes the segments of one chunk of a unit. Blocks that need the same tiles are neighbours, and meet in L2.
-template <int Count, class Gradients>
+// A block takes the segments of one chunk of a unit: for its heads' gradients, or for one piece of its group's. The
+// former take longer, and go first. Mixing the two kinds would overflow the instruction cache. Blocks that need the
+// same tiles are neighbours, and meet in L2.
+template <int Count>
 struct EachChunk {
   static constexpr int threads = block_threads;
   static constexpr int blocks_per_multiprocessor = resident_chunks;
@@ -27,20 +29,29 @@ struct EachChunk {
 
   Work w;
   int units;
-  int pieces;  ///< Blocks for each chunk of a unit.
   int stages;
 
   [[nodiscard]] int shared_bytes() const { return scratch_bytes + stages * Ring<Count>::stage_bytes; }
-  [[nodiscard]] int64_t blocks() const { return int64_t{units} * w.chunks * pieces; }
+  [[nodiscard]] int64_t blocks() const { return int64_t{units} * w.chunks * (1 + w.pieces); }
 
   TEGULA_DEVICE void operator()() const {
-    const int chunk_unit = tile::block_index() / pieces;
+    const int later = tile::block_index() - units * w.chunks;
+    if (later < 0) {
+      for_each_place(tile::block_index(),
+                     [](const Place<Count>& at, Ring<Count>& ring) { HeadGradients<Count>(at).run(ring); });
+    } else {
+      for_each_place(later / w.pieces, [&](const Place<Count>& at, Ring<Count>& ring) {
+        GroupGradients<Count>(at, later % w.pieces).run(ring);
+      });
+    }
+  }
+
+ private:
+  template <class Visit>
+  TEGULA_DEVICE void for_each_place(int chunk_unit, Visit visit) const {
     const Unit unit = w.unit(w.first_unit + chunk_unit % units);
     Ring<Count> ring(scratch_bytes, stages);
-    w.for_each_segment(unit.row, chunk_unit / units, [&](const Segment& segment) {
-      const Place place{w, unit, segment};
-      Gradients(place, tile::block_index() % pieces).run(ring);
-    });
+    w.for_each_segment(unit.row, chunk_unit / units, [&](const Segment& segment) { visit({w, unit, segment}, ring); });
   }
 };
 
@@ -67,10 +78,11 @@ class Pass {
   void run(const Resources& resources) {
     stream_ = resources.stream;
     if (p_.z) forward_kernel().run(ungated(), resources);
-    split(p_.x, w_.x, p_.heads);
-    split(p_.out, w_.dy, p_.heads, p_.z, p_.dz);
-    split(p_.B, w_.B, p_.groups);
-    split(p_.C, w_.C, p_.groups);
+    const int value_terms = terms_ == 1 ? 1 : 0;
+    split(p_.x, w_.x, value_terms, p_.heads, p_.head_dim);
+    split(p_.out, w_.dy, value_terms, p_.heads, p_.head_dim, p_.z, p_.dz);
+    split(p_.B, w_.B.as<void>(), terms_, p_.groups, p_.state);
+    split(p_.C, w_.C.as<void>(), terms_, p_.groups, p_.state);
     launch(ReadSteps{w_}, HeadChunk::blocks(w_));
     terms_ == 1 ? multiply<1>() : multiply<2>();
     launch(FinishSteps{w_, rates_, skips_}, HeadChunk::blocks(w_));
@@ -90,15 +102,15 @@ class Pass {
     const int64_t handovers = planner_.walks(cut_, cut_.round_units) * (cut_.windows.count - 1);
     relay_.windows = cut_.windows;
     relay_.states = take<float>(handovers * side * side);
-    relay_.handovers = take<Handover>(handovers);
+    relay_.handovers = take<Handover>(2 * handovers);
     w_.segments = take<Segment>(row_chunks * side);
     w_.token_lines = take<float>(row_chunks * p_.heads * TokenLine::floats);
     w_.sum_lines = take<float>(row_chunks * p_.heads * w_.slabs * w_.slab_sums());
     w_.unit_sums = take<float>(int64_t{cut_.units} * w_.chunks * w_.squares() * side * side);
-    w_.x = planes(p_.x, p_.heads, p_.head_dim);
-    w_.dy = planes(p_.out, p_.heads, p_.head_dim, static_cast<bool>(p_.z));
-    w_.B = planes(p_.B, p_.groups, p_.state);
-    w_.C = planes(p_.C, p_.groups, p_.state);
+    w_.x = values(p_.x, false);
+    w_.dy = values(p_.out, static_cast<bool>(p_.z));
+    w_.B = planes<bf16>(p_.B, terms_, p_.groups, p_.state);
+    w_.C = planes<bf16>(p_.C, terms_, p_.groups, p_.state);
 
     View<2> dA;
     dA.data = p_.dA.data;
@@ -130,13 +142,20 @@ class Pass {
   }
 
   // The tensor itself, if it will do.
-  Planes planes(const View<4>& view, int thirds, int columns, bool is_gated = false) {
-    if (terms_ == 1 && !is_gated && gpu::fits(view, 0) && view.strides[1] >= 0) {
-      return {view.at<bf16>(), {view.strides[0], view.strides[1], view.strides[2]}, 0, columns};
+  template <class T>
+  Planes<T> planes(const View<4>& view, int terms, int thirds, int columns, bool is_gated = false) {
+    const bool is_same_type = view.dtype == (std::same_as<T, float> ? DType::f32 : DType::bf16);
+    if (is_same_type && !is_gated && gpu::fits(view, columns) && view.strides[1] >= 0) {
+      return {view.at<T>(), {view.strides[0], view.strides[1], view.strides[2]}, 0, columns};
     }
-    const int64_t width = round_up(columns, 8);
-    const int64_t row = p_.length * (thirds * width);
-    return {take<bf16>(terms_ * (p_.batch * row)), {row, thirds * width, width}, p_.batch * row, columns};
+    const int width = round_up(columns, 8);
+    const int64_t row = int64_t{p_.length} * thirds * width;
+    return {take<T>(terms * (p_.batch * row)), {row, int64_t{thirds} * width, width}, p_.batch * row, width};
+  }
+
+  Planes<void> values(const View<4>& view, bool is_gated) {
+    return terms_ == 1 ? planes<Value<1>>(view, 1, p_.heads, p_.head_dim, is_gated).as<void>()
+                       : planes<Value<2>>(view, 1, p_.heads, p_.head_dim, is_gated).as<void>();
   }
 
   // The gate's gradient needs the output before the gate. That is worked out again, into dz, and is done with the
@@ -159,23 +178,22 @@ class Pass {
     tile::launch(kernel, {.blocks = blocks, .shared_bytes = shared_bytes, .stream = stream_});
   }
 
-  void split(const View<4>& source, const Planes& target, int thirds, const View<4>& z = {},
-             const View<4>& dz = {}) const {
+  void split(const View<4>& source, const Planes<void>& target, int terms, int thirds, int columns,
+             const View<4>& z = {}, const View<4>& dz = {}) const {
     if (target.term_stride == 0) return;
-    gpu::with_channels(source.dtype, gpu::alignment(target.columns, source, z, dz), [&]<class Channels>() {
-      const Split<Channels> kernel{source, z, dz, target, terms_, p_.batch, p_.length, thirds};
+    gpu::with_channels(source.dtype, gpu::alignment(columns, source, z, dz), [&]<class Channels>() {
+      const Split<Channels> kernel{source, z, dz, target, terms, p_.batch, p_.length, thirds, columns};
       launch(kernel, ceil_div<int64_t>(kernel.items(), kernel.threads));
     });
   }
 
   static TokenGradient gradient(const View<4>& view, int columns) {
-    return {view, columns, view.dtype != DType::f32 && gpu::fits(view, 0)};
+    return {view, columns, gpu::fits(view, view.dtype == DType::f32 ? columns : 0)};
   }
 
   template <int Count>
   void multiply() {
-    using Heads = EachChunk<Count, HeadGradients<Count>>;
-    const int chunk_stages = stages<Count>(resident_chunks, Heads::scratch_bytes);
+    const int chunk_stages = stages<Count>(resident_chunks, EachChunk<Count>::scratch_bytes);
     for (w_.first_unit = 0; w_.first_unit < cut_.units; w_.first_unit += cut_.round_units) {
       const int units = std::min(cut_.round_units, cut_.units - w_.first_unit);
       const int64_t scans = planner_.walks(cut_, units) * cut_.windows.per_pass();
@@ -184,12 +202,13 @@ class Pass {
       if (cut_.windows.count > 1) launch(states, scans, states.shared_bytes());
       states.first_pass = false;
       launch(states, scans, states.shared_bytes());
-      const Heads heads{w_, units, 1, chunk_stages};
-      launch(heads, heads.blocks(), heads.shared_bytes());
-      const EachChunk<Count, GroupGradients<Count>> groups{w_, units, w_.pieces, chunk_stages};
-      launch(groups, groups.blocks(), groups.shared_bytes());
+      const EachChunk<Count> chunks{w_, units, chunk_stages};
+      launch(chunks, chunks.blocks(), chunks.shared_bytes());
     }
-    const FinishGroups<Count> finish{w_, gradient(p_.dB, p_.state), gradient(p_.dC, p_.state)};
+    const bool sums_first = w_.group_units > 3 && FinishGroups<Count>::blocks(w_) < 2 * device_.multiprocessors;
+    if (sums_first) launch(SumUnits{w_}, SumUnits::blocks(w_));
+    const FinishGroups<Count> finish{w_, gradient(p_.dB, p_.state), gradient(p_.dC, p_.state),
+                                     sums_first ? 1 : w_.group_units};
     launch(finish, finish.blocks(w_), finish.shared_bytes);
   }
 

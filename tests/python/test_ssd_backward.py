@@ -85,6 +85,29 @@ def test_layouts(backend, layout):
     check(backend, with_gradients(case, layout=layout), layout)
 
 
+@pytest.mark.parametrize(("head_dim", "layout"), [(36, 4), (96, 4), (33, 1), (32, "tokens")])
+def test_float32_is_read_in_place_or_copied(backend, head_dim, layout):
+    case = scan_inputs(backend, 1, 70, 2, head_dim, 12, 1, torch.float32, layout)
+    check(backend, with_gradients(case, layout=layout), layout)
+
+
+@pytest.mark.parametrize(("head_dim", "dtype"), [(24, "bf16"), (80, "fp32")])
+def test_heads_of_an_odd_number_of_half_slabs(backend, head_dim, dtype, request):
+    """A block of the scans then lies in two heads, and the last in half of one."""
+    if backend.name == "emulated":
+        request.getfixturevalue("emulator").set_multiprocessors(1)
+    case = scan_inputs(backend, scaled(backend, 1, 70), 140, 3, head_dim, 8, 1, DTYPES[dtype])
+    check(backend, with_gradients(case, len(case["x"])))
+
+
+def test_few_tokens_of_many_heads(backend, request):
+    """Each head gets blocks of its own, which leaves many sums of dB and dC."""
+    if backend.name == "emulated":
+        request.getfixturevalue("emulator").set_multiprocessors(132)
+    case = scan_inputs(backend, batch=2, length=70, heads=20, head_dim=8, state=8, dtype=torch.float32)
+    check(backend, with_gradients(case))
+
+
 def test_a_broadcast_gradient(backend):
     case = scan_inputs(backend, length=70)
     check(backend, case | {"dout": case["x"].new_ones(()).expand_as(case["x"])})

@@ -80,7 +80,7 @@ class KeptTile {
   }
 
   TEGULA_DEVICE void load_block(uint32_t* words, int row, int column) const {
-    arch::load_matrices<is_transposed<Tile> >(words, at(row, column));
+    arch::load_matrices<is_transposed<Tile>>(words, at(row, column));
     if constexpr (Side == Factor::right) std::swap(words[1], words[2]);
   }
 
@@ -98,6 +98,30 @@ class KeptTile {
   }
 
   Shared first_{};
+};
+
+/// The same for a float32 tile, of which each of `Warps` warps loads its strip. A lane takes its neighbouring floats in
+/// one access: on NVIDIA GPUs, that is a third of `load`'s instructions, for twice its passes through the banks.
+template <class Tile, int Warps>
+class KeptFloats {
+ public:
+  TEGULA_DEVICE explicit KeptFloats(Tile tile)
+      : first_(kept(tile.at(RowMap<Tile::rows, Warps>::at(0), ColumnMap<Tile::columns>::at(0)))) {}
+
+  /// From the tile that lies a multiple of its swizzle's bytes `further` on.
+  template <int Columns>
+  TEGULA_DEVICE void load(Accumulator<Warps * Lanes::strip_rows, Columns, Warps>& target, int further,
+                          int column) const {
+    target.template for_each<Lanes::column_run>([&](Row row, Column first) {
+      const auto run = load_shared<Vector<float, Lanes::column_run>>(
+          detail::moved<Tile>(first_ + further, Lanes::row(0, row.slot), column + Lanes::column(0, first.slot)));
+      TEGULA_UNROLL
+      for (int i = 0; i < Lanes::column_run; ++i) target(row, Column{first + i, first.slot + i}) = run[i];
+    });
+  }
+
+ private:
+  Shared first_;
 };
 
 }  // namespace tegula::tile

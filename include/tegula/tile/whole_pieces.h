@@ -7,6 +7,31 @@
 
 namespace tegula::tile {
 
+/// For windows that change from one copy to the next.
+template <int Threads, class Tile, class T>
+TEGULA_DEVICE void load_whole_pieces(Tile target, Window<T> source, int thread) {
+#if TEGULA_CDNA
+  load_async<Threads>(target, source, thread);
+#else
+  constexpr unsigned row_threads = Tile::swizzle_bytes / 16;
+  constexpr int down = Threads / row_threads;
+  static_assert(Tile::rows % down == 0 && down % 8 == 0, "threads must share rows evenly, eight at a time");
+  const unsigned own = static_cast<unsigned>(thread) % Threads;
+  const auto row = static_cast<int>(own / row_threads);
+  const auto column = static_cast<int>(own % row_threads * (16 / sizeof(T)));
+  const Shared place = target.at(row, column);
+  T* address = source.at(row, column);
+  TEGULA_UNROLL
+  for (int top = 0; top < Tile::rows; top += down, address += down * source.row_stride) {
+    TEGULA_UNROLL
+    for (int left = 0; left < Tile::columns; left += Tile::panel_columns) {
+      const int rows = column < source.columns - left ? source.rows - row : 0;
+      copy_async<16>(place + Tile::offset(top, left), address + left, top < rows ? 16 : 0);
+    }
+  }
+#endif
+}
+
 /// One thread's pieces of a tile, and of any other that lies a multiple of its swizzle's bytes `further` on. A copy
 /// takes the thread's `position` in a window that has so many `rows` left, and moves it on by the tile's rows.
 template <int Threads, class Tile>

@@ -7,6 +7,43 @@
 
 namespace tegula::ssd::general_backward {
 
+/// Adds the squares of a group's units to those of its first, four floats in each thread. With few chunks,
+/// `FinishGroups` would have too few loads in flight for that.
+struct SumUnits {
+  static constexpr int threads = 256;
+  static constexpr int run = 4;
+  static constexpr int square_blocks = side * side / (threads * run);
+
+  Work w;
+
+  static int64_t blocks(const Work& w) {
+    return int64_t{w.p.batch} * w.p.groups * w.chunks * w.squares() * square_blocks;
+  }
+
+  TEGULA_DEVICE void operator()() const {
+    using Run = tile::Vector<float, run>;
+    constexpr int depth = 8;
+    const int unit_blocks = w.chunks * w.squares() * square_blocks;
+    const int block = tile::block_index() % unit_blocks;
+    const int token = (block % square_blocks * threads + tile::thread_index()) * run / side;
+    if (block / (w.squares() * square_blocks) * side + token >= w.p.length) return;
+    Run* first = reinterpret_cast<Run*>(w.square_of(tile::block_index() / unit_blocks * w.group_units, 0, {})) +
+                 int64_t{block} * threads + tile::thread_index();
+    Run total{};
+    TEGULA_NO_UNROLL
+    for (int unit = 0; unit < w.group_units; unit += depth) {
+      Run parts[depth] = {};
+      TEGULA_UNROLL
+      for (int i = 0; i < depth; ++i) {
+        if (unit + i < w.group_units) parts[i] = tile::load_global(first + int64_t{unit + i} * unit_blocks * threads);
+      }
+      TEGULA_UNROLL
+      for (int i = 0; i < depth * run; ++i) total[i % run] += parts[i / run][i % run];
+    }
+    tile::store_global(first, total);
+  }
+};
+
 /// A block takes one piece of dB or dC in a chunk of a group, and adds dG C or dG^T B to the units' sums.
 template <int Count>
 struct FinishGroups {
@@ -17,6 +54,7 @@ struct FinishGroups {
   Work w;
   TokenGradient dB;
   TokenGradient dC;
+  int units;  ///< Of a group, that are still to be added up.
 
   static int64_t blocks(const Work& w) { return int64_t{w.p.batch} * w.p.groups * w.chunks * 2 * w.pieces; }
 
@@ -26,7 +64,7 @@ struct FinishGroups {
     const Unit first = w.unit(group_chunk / w.chunks * w.group_units);
     const bool is_B = square < w.pieces;
     const int column = (is_B ? square : square - w.pieces) * side;
-    const Planes other = is_B ? w.C : w.B;
+    const Planes<bf16> other = is_B ? w.C : w.B;
     const TokenGradient target = is_B ? dB : dC;
     const SharedTerms<Count, side> mixer{tile::shared_memory()};
     const SharedTerms<Count, side> values{mixer.base + mixer.bytes};
@@ -53,7 +91,7 @@ struct FinishGroups {
   [[nodiscard]] TEGULA_DEVICE Square total(int first_unit, int square, const Segment& segment) const {
     Square sums{};
     TEGULA_NO_UNROLL
-    for (int unit = first_unit; unit < first_unit + w.group_units; ++unit) {
+    for (int unit = first_unit; unit < first_unit + units; ++unit) {
       add_sums(sums, w.square_of(unit, square, segment), segment.count);
     }
     return sums;

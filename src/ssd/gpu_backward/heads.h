@@ -19,7 +19,7 @@ class HeadGradients {
   /// Each warp's sums of columns.
   static constexpr int scratch_bytes = warps * side * sizeof(float);
 
-  TEGULA_DEVICE HeadGradients(const Place& at, int /*piece*/)
+  TEGULA_DEVICE explicit HeadGradients(const Place<Count>& at)
       : w_(at.w),
         at_(at),
         dx_offset_(w_.dx.view.offset(at.unit.row, at.segment.begin, at.unit.first_head)),
@@ -35,24 +35,10 @@ class HeadGradients {
 
     TEGULA_NO_UNROLL
     for (int head = 0; head < at_.unit.heads; ++head) {
-      const float skip = w_.p.D ? w_.p.D.load(at_.unit.first_head + head) : 0.0F;
+      const uint32_t skip = w_.p.D ? w_.p.D.load_bits(at_.unit.first_head + head) : 0;
       TEGULA_NO_UNROLL
       for (int slab = 0; slab < w_.slabs; ++slab) {
-        const bool is_narrow = Count > 1 && w_.is_narrow(slab);
-        Square dx{};
-        TEGULA_NO_UNROLL
-        for (int piece = 0; piece < w_.pieces; ++piece) {
-          const Stage<Count> stage = ring.next(fetch);
-          PoolPiece{at_.segment.final_slot, at_.unit.first_head + head, slab, piece}.fill(stage.right, w_.p,
-                                                                                          w_.p.final.states);
-          if (is_narrow) {
-            add_first_strip(dx, stage.left.template read<side, side, warps>(0, 0),
-                            stage.template factor<strip, side>(0, 0));
-          } else {
-            multiply_tiles<false>(dx, stage);
-          }
-        }
-        finish_slab(dx, ring.next(fetch), head, slab, skip);
+        w_.with_width<Count>(slab, [&]<int Width>() { take_slab<Width>(ring, fetch, head, slab, skip); });
       }
     }
     float* corner = w_.square_of(at_.unit.index, 2 * w_.pieces, at_.segment);
@@ -81,19 +67,16 @@ class HeadGradients {
     if (head == at_.unit.heads) return;
     const Segment& segment = at_.segment;
     const bool is_first = head < 0;
-    Source left;
-    Source right;
     if (piece == w_.pieces) {
-      left = at_.slab_of(at_.x, head, slab);
-      right = at_.slab_of(at_.dy, head, slab);
+      stage.start_load(stage.left, at_.slab_of(at_.x, head, slab));
+      stage.start_load(stage.right, at_.slab_of(at_.dy, head, slab));
       stage.template start_tokens<TokenLine::step, TokenLine::high>(at_.tokens(head), segment.count);
     } else {
-      left = at_.slab_of(B_, 0, piece);
-      right = at_.dstates.from(0, head, piece, slab).first(segment.closes);
+      Source<bf16> right = at_.dstates.from(0, head, piece, slab * side).first(segment.closes);
       if (is_first) right = w_.C.from(at_.unit.row, segment.begin, at_.unit.group, piece * side).first(segment.count);
+      stage.start_load(stage.left, at_.slab_of(B_, 0, piece));
+      stage.start_load(stage.right, right);
     }
-    stage.start_load(stage.left, left);
-    stage.start_load(stage.right, right);
     if (++piece < w_.pieces + (is_first ? 0 : 1)) return;
     piece = 0;
     if (++slab < w_.slabs) return;
@@ -102,17 +85,25 @@ class HeadGradients {
   }
 
   TEGULA_DEVICE void add_scores(const Stage<Count>& stage) {
-    const auto B = stage.left.template read<side, side, warps>(0, 0);
+    const auto B = stage.template own_rows<side>(stage.left);
     TEGULA_UNROLL
     for (int i = 0; i < warps; ++i) multiply_add(scores_[i], B, stage.template factor<strip, side>(i * strip, 0));
   }
 
-  template <class Left, class Right>
-  TEGULA_DEVICE static void add_first_strip(Square& sums, const Left& left, const Right& right) {
-    Strip first;
-    for_each(first, [&](Row s, Column channel, float& value) { value = sums(s, channel); });
-    multiply_add(first, left, right);
-    for_each(first, [&](Row s, Column channel, float value) { sums(s, channel) = value; });
+  template <int Width, class Fetch>
+  TEGULA_DEVICE void take_slab(Ring<Count>& ring, Fetch fetch, int head, int slab, uint32_t skip_bits) {
+    tile::Accumulator<side, Width, warps> dx{};
+    TEGULA_NO_UNROLL
+    for (int piece = 0; piece < w_.pieces; ++piece) {
+      const Stage<Count> stage = ring.next(fetch);
+      PoolPiece{at_.segment.final_slot, at_.unit.first_head + head, slab * side, piece}.fill(stage.right, w_.p,
+                                                                                             w_.p.final.states);
+      TEGULA_UNROLL
+      for (int k = 0; k < side; k += strip) {
+        multiply_add(dx, stage.template own_rows<strip>(stage.left, k), stage.template factor<Width, strip>(0, k));
+      }
+    }
+    finish_slab(dx, ring.next(fetch), head, slab, skip_bits);
   }
 
   // One term's rounding hides what `low` holds.
@@ -121,8 +112,12 @@ class HeadGradients {
   }
 
   // `dx` arrives as B E^T.
-  TEGULA_DEVICE void finish_slab(Square& dx, const Stage<Count>& stage, int head, int slab, float skip) {
-    const auto x = stage.left.template read<side, side, warps>(0, 0);
+  template <int Width>
+  TEGULA_DEVICE void finish_slab(tile::Accumulator<side, Width, warps>& dx, const Stage<Count>& stage, int head,
+                                 int slab, uint32_t skip_bits) {
+    stage.template split_right<Width>();
+    const auto values = stage.template values<Width>(stage.left);
+    const auto x = stage.template as_terms<Width>(values);
     const RowValues step = stage.rows_of(TokenLine::step);
     const RowValues high = stage.rows_of(TokenLine::high);
     const RowValues low = stage.rows_of(TokenLine::low);
@@ -133,26 +128,27 @@ class HeadGradients {
     Sums sums;
     for_each(dx, [&](Row s, Column channel, float& value) {
       value *= to_end[s];
-      sums.later[s] += value * x(s, channel);
+      sums.later[s] += value * values(s, channel);
     });
 
     TEGULA_UNROLL
     for (int i = 0; i < warps; ++i) {
       if (i < warp_) continue;
       Strip products{};
-      multiply_add(products, x, stage.template factor<strip, side>(i * strip, 0));
+      multiply_add(products, x, stage.template factor<strip, Width>(i * strip, 0));
       const auto mixer = weigh(products, sums, decays(stage, i, high, low), step, i);
-      multiply_add(dx, mixer, stage.template factor<side, strip, true>(0, i * strip));
+      multiply_add(dx, mixer, stage.template factor<Width, strip, true>(0, i * strip));
     }
 
-    const auto dy = stage.right.template read<side, side, warps>(0, 0);
+    const auto dy = stage.template own_rows<Width>(stage.right);
     if (w_.p.D_by_channel) {
-      tile::PerColumn<side> skips;
+      tile::PerColumn<Width> skips;
       for_each(skips, [&](Column c, float& value) {
         value = w_.p.D.load(at_.unit.first_head + head, smaller(slab * side + c, w_.p.head_dim - 1));
       });
       for_each(dx, [&](Row s, Column c, float& value) { value = value * step[s] + skips[c] * dy(s, c); });
     } else {
+      const float skip = w_.p.D.widen(skip_bits);
       for_each(dx, [&](Row s, Column c, float& value) { value = value * step[s] + skip * dy(s, c); });
     }
     // Only this warp read its rows of x.
@@ -233,9 +229,9 @@ class HeadGradients {
   }
 
   const Work& w_;
-  const Place& at_;
+  const Place<Count>& at_;
   int64_t dx_offset_;
-  Planes B_;
+  Planes<bf16> B_;
   int warp_;
   Step ahead_;
   Strip scores_[warps] = {};

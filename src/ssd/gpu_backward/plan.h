@@ -26,7 +26,7 @@ class Planner {
  public:
   /// Of `w`, it reads the problem, and the counts of chunks, slabs and pieces.
   Planner(const Work& w, int terms, int multiprocessors)
-      : w_(w), resident_(resident_scans(terms)), multiprocessors_(multiprocessors) {}
+      : w_(w), terms_(terms), resident_(resident_scans(terms)), multiprocessors_(multiprocessors) {}
 
   [[nodiscard]] Cut best_cut() const {
     constexpr int most_unit_heads = 48;
@@ -52,9 +52,9 @@ class Planner {
     return best;
   }
 
-  /// A walk takes one piece of a slab's state, or of its gradient, along a row.
+  /// A walk takes one piece of 64 channels of states, or of their gradients, along a row.
   [[nodiscard]] int64_t walks(const Cut& cut, int units) const {
-    return int64_t{2} * units * cut.unit_heads * w_.slabs * w_.pieces;
+    return int64_t{2} * units * w_.pairs_of_halves(cut.unit_heads) * w_.pieces;
   }
 
   /// Blocks of the scans that should share a multiprocessor.
@@ -85,14 +85,18 @@ class Planner {
   }
 
   [[nodiscard]] double round_time(const Cut& cut, int units) const {
-    constexpr double launches = 12;
+    constexpr double launches = 8;
     if (units == 0) return 0;
     const int64_t scans = walks(cut, units) * cut.windows.per_pass();
     const int64_t chunks = int64_t{units} * w_.chunks;
     const double slabs = cut.unit_heads * w_.slabs;
-    return launches + std::min(cut.windows.count, 2) * step_time(scans, sharing(scans)) * cut.windows.length +
-           waves(chunks, resident_chunks) * (slabs + 1) * (3 + 0.8 * w_.pieces) +
-           waves(chunks * w_.pieces, resident_chunks) * (slabs + 1.5) * 2.4;
+    const double heads_block = (slabs + 1) * (3 + 0.8 * w_.pieces);
+    const double group_block = (slabs + 1.5) * 2.4;
+    const double all_blocks = static_cast<double>(chunks) * (heads_block + w_.pieces * group_block);
+    const double scan_time = std::min(cut.windows.count, 2) * step_time(scans, sharing(scans)) * cut.windows.length;
+    const double chunk_time = std::max(waves(chunks, resident_chunks) * heads_block,
+                                       all_blocks / (resident_chunks * multiprocessors_) + group_block / 2);
+    return launches + terms_ * (scan_time + chunk_time);
   }
 
   [[nodiscard]] double time(const Cut& cut) const {
@@ -103,6 +107,7 @@ class Planner {
   }
 
   const Work& w_;
+  int terms_;
   int resident_;
   int multiprocessors_;
 };

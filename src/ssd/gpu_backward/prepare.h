@@ -19,11 +19,12 @@ struct Split {
   View<4> source;
   View<4> z;
   View<4> dz;
-  Planes target;
-  int terms;
+  Planes<void> target;
+  int terms;  ///< 0 for floats.
   int batch;
   int length;
   int thirds;
+  int source_columns;  ///< Zeros follow them.
 
   [[nodiscard]] TEGULA_HOST_DEVICE int columns() const { return target.columns / Channels::width; }
   [[nodiscard]] TEGULA_HOST_DEVICE int64_t items() const {
@@ -39,11 +40,12 @@ struct Split {
     const auto first = static_cast<int>(line - int64_t{row} * ceil_div(length, depth)) * depth;
     const int third = place / columns();
     const Channels at{place % columns() * Channels::width};
+    const bool is_padding = at.first >= source_columns;
 
     typename Channels::Raw raw[depth][3] = {};
     TEGULA_UNROLL
     for (int i = 0; i < depth; ++i) {
-      if (first + i >= length) break;
+      if (first + i >= length || is_padding) break;
       raw[i][0] = at.fetch(source, row, first + i, third);
       if (z) {
         raw[i][1] = at.fetch(z, row, first + i, third);
@@ -54,15 +56,17 @@ struct Split {
     for (int i = 0; i < depth; ++i) {
       if (first + i >= length) break;
       Values values = Channels::widen(raw[i][0]);
-      if (z) {
+      if (z && !is_padding) {
         const Values sigmoid = Channels::sigmoid(Channels::widen(raw[i][1]));
         const Values gate = Channels::widen(raw[i][1]) * sigmoid;
         at.store(dz, values * Channels::widen(raw[i][2]) * (sigmoid + (gate - gate * sigmoid)), row, first + i, third);
         values = values * gate;
       }
-      write(target.data + row * target.strides[0] + (first + i) * target.strides[1] + third * target.strides[2] +
-                at.first,
-            values);
+      if (terms == 0) {
+        at.store_floats(target.as<float>().from(row, first + i, third, 0).data, values);
+      } else {
+        write(target.as<bf16>().from(row, first + i, third, at.first).data, values);
+      }
     }
   }
 

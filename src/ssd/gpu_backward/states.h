@@ -1,8 +1,10 @@
-// The only work that follows the order of tokens. A block takes one piece of a slab's state through a row's segments,
-// or its gradient back through them, and leaves it in the workspace at each edge of a chunk:
+// The only work that follows the order of tokens. A block takes one piece of a state through a row's segments, or its
+// gradient back through them, and leaves it in the workspace at each edge of a chunk:
 //
 //   forward:   S = decay * S + sum over s of x[s][p] * to_end[s] * B[s][n]
 //   backward:  E = decay * E + sum over t of dy[t][p] * from_start[t] * C[t][n]
+//
+// Each pair of warps has 32 channels, and the two pairs may lie in different heads of a unit.
 //
 // With too few such walks to fill the GPU, rows are cut into windows, which count in the walk's direction. A first pass
 // finds what each window adds to the state, and only window 0 is done after it.
@@ -14,7 +16,7 @@
 
 namespace tegula::ssd::general_backward {
 
-/// Windows in chunks, and what they hand on, by [walk, window].
+/// Windows in chunks, and what they hand on, by [walk, window]. Each pair of warps has its own handover.
 struct Relay {
   Windows windows;
   float* states;
@@ -43,33 +45,44 @@ struct PassStates {
     };
     const int window = relay.windows.first_of_pass(first_pass) + take(relay.windows.per_pass());
     const int64_t handed = int64_t{rest} * relay.windows.per_pass();
-    const Relay own{relay.windows, relay.states + handed * side * side, relay.handovers + handed};
+    const Relay own{relay.windows, relay.states + handed * side * side, relay.handovers + 2 * handed + pair()};
     const int piece = take(w.pieces);
-    const int slab = take(w.slabs);
-    const int head_in_unit = take(w.unit_heads);
+    const int first_half = 2 * take(w.pairs_of_halves(w.unit_heads));
     const bool is_forward = take(2) == 0;
     const Unit unit = w.unit(w.first_unit + rest);
-    if (head_in_unit >= unit.heads || w.p.length == 0) return;
+    if (first_half >= unit.heads * w.head_halves() || w.p.length == 0) return;
+    const int head = smaller((first_half + pair()) / w.head_halves(), unit.heads - 1);
+    const int channel = (first_half + pair() - head * w.head_halves()) * half;
     if (is_forward) {
-      Walk<true>{w, unit, unit.first_head + head_in_unit, slab, piece}.run(own, window, first_pass, stages);
+      Walk<true>{w, unit, unit.first_head + head, channel, piece}.run(own, window, first_pass, stages);
     } else {
-      Walk<false>{w, unit, unit.first_head + head_in_unit, slab, piece}.run(own, window, first_pass, stages);
+      Walk<false>{w, unit, unit.first_head + head, channel, piece}.run(own, window, first_pass, stages);
     }
   }
 
  private:
+  static constexpr int pair_threads = 2 * tile::warp_size;
+
+  /// x or dy, with a panel for each pair of warps.
+  using Inputs = tile::SharedTile<Value<Count>, side, side, half * sizeof(Value<Count>)>;
+
+  TEGULA_DEVICE static int pair() { return tile::warp_index() / 2; }
+
   template <bool Forward>
   struct Walk {
     static constexpr int weight_line = Forward ? TokenLine::to_end : TokenLine::from_start;
+    static constexpr int first_line = std::min(weight_line, TokenLine::high);
 
     const Work& w;
     Unit unit;
     int head;
-    int slab;
+    int channel;  ///< This pair's first, which may lie past the head's end.
     int piece;
-    Planes left = (Forward ? w.x : w.dy).from(unit.row, 0, head, slab* side);
-    Planes right = (Forward ? w.B : w.C).from(unit.row, 0, unit.group, piece* side);
-    States states = (Forward ? w.states : w.dstates).from(w.round_chunk(unit, 0), head - unit.first_head, piece, slab);
+    int top = pair() * half;  ///< Its first row.
+    Planes<Value<Count>> left = (Forward ? w.x : w.dy).template as<Value<Count>>().from(unit.row, 0, head, channel);
+    Planes<bf16> right = (Forward ? w.B : w.C).from(unit.row, 0, unit.group, piece* side);
+    States states =
+        (Forward ? w.states : w.dstates).from(w.round_chunk(unit, 0), head - unit.first_head, piece, channel - top);
     const float* token_lines = w.tokens_of(unit.row, head, {});
 
     TEGULA_DEVICE void run(const Relay& relay, int window, bool first_pass, int stages) const {
@@ -87,17 +100,20 @@ struct PassStates {
         const auto ahead = std::bit_cast<Segment>(loaded);
         if (tile::thread_index() == 0) tile::store_shared(stage.note(), loaded);
         token = Forward ? ahead.end() : ahead.begin - 1;
-        stage.start_load(stage.left, left.from(0, ahead.begin, 0, 0).first(ahead.count));
-        stage.start_load(stage.right, right.from(0, ahead.begin, 0, 0).first(ahead.count));
-        stage.template start_tokens<TokenLine::high, weight_line>(
-            token_lines + int64_t{ahead.chunk()} * w.p.heads * TokenLine::floats + ahead.offset(), ahead.count);
         loaded = segment_bits(token);
+        if (!hands_on(ahead)) return;
+        tile::load_whole_pieces<pair_threads>(Inputs{stage.left.base}.template part<side, half>(0, top),
+                                              left.from(0, ahead.begin, 0, 0).first(ahead.count).window,
+                                              tile::thread_index());
+        stage.start_load(stage.right, right.from(0, ahead.begin, 0, 0).first(ahead.count));
+        with_own_lines(stage).template start_tokens<first_line, first_line + 1, pair_threads>(
+            token_lines + int64_t{ahead.chunk()} * w.p.heads * TokenLine::floats + ahead.offset(), ahead.count);
       };
       Ring<Count> ring(staging_bytes, stages);
       ring.start(fetch);
 
-      // A warp without channels only fetches. The first has some, and writes the handover.
-      const bool is_idle = slab * side + tile::warp_index() * strip >= w.p.head_dim;
+      // A warp without channels only fetches. A pair's first has some if either has, and writes the handover.
+      const bool is_idle = channel - top + tile::warp_index() * strip >= w.p.head_dim;
       Square state = take_over(relay, first_pass ? 0 : window);
       Handover handover{};
       TEGULA_NO_UNROLL
@@ -112,14 +128,28 @@ struct PassStates {
         } else if (is_exact) {
           leave(state, segment);
         }
-        handover.log2_decay += advance(state, stage, segment.count);
-        if (!Forward && segment.initial_slot != no_slot && is_exact && w.p.dinitial) {
-          write_dinitial(state, segment.initial_slot);
-        }
+        if (!hands_on(segment)) continue;
+        handover.log2_decay += advance(state, with_own_lines(stage), segment.count);
+        if (is_exact && has_dinitial(segment)) write_dinitial(state, segment.initial_slot);
       }
       if (!first_pass) return;
       store_sums(relay.states + window * side * side, side, state);
-      if (tile::thread_index() == 0) tile::store_global(relay.handovers + window, handover);
+      if (tile::thread_index() % pair_threads == 0) tile::store_global(relay.handovers + 2 * window, handover);
+    }
+
+    // A pair needs two lines, and the second keeps its own in the room of the two before them.
+    [[nodiscard]] TEGULA_DEVICE Stage<Count> with_own_lines(Stage<Count> stage) const {
+      stage.tokens = stage.tokens.from(top == 0 ? 0 : -2 * side);
+      return stage;
+    }
+
+    [[nodiscard]] TEGULA_DEVICE bool has_dinitial(const Segment& segment) const {
+      return !Forward && segment.initial_slot != no_slot && w.p.dinitial;
+    }
+
+    // Whether anything reads the state that the walk has after a segment.
+    [[nodiscard]] TEGULA_DEVICE bool hands_on(const Segment& segment) const {
+      return !(Forward ? segment.closes : segment.opens) || has_dinitial(segment);
     }
 
     // The state after some windows. What came before a sequence's start could be NaN, so it is not multiplied.
@@ -127,7 +157,7 @@ struct PassStates {
       Square state{};
       TEGULA_NO_UNROLL
       for (int window = 0; window < windows; ++window) {
-        const Handover handover = tile::load_global(relay.handovers + window);
+        const Handover handover = tile::load_global(relay.handovers + 2 * window);
         const float decay = power_of_two(handover.log2_decay);
         for_each(state, [&](Row, Column, float& value) { value = handover.replaced != 0 ? 0.0F : decay * value; });
         add_sums(state, relay.states + window * side * side, side);
@@ -142,14 +172,14 @@ struct PassStates {
     }
 
     TEGULA_DEVICE void write_dinitial(Square& dstate, int slot) const {
-      PoolPiece{slot, head, slab, piece}.for_each_inside(
-          w.p, dstate, [&](float value, int channel, int n) { w.p.dinitial.store(value, slot, head, channel, n); });
+      PoolPiece{slot, head, channel - top, piece}.for_each_inside(
+          w.p, dstate, [&](float value, int row, int n) { w.p.dinitial.store(value, slot, head, row, n); });
     }
 
     TEGULA_DEVICE void leave(const Square& state, const Segment& segment) const {
       Terms<Count, side, side, warps> terms;
       generate(terms, state);
-      Source target = states.from(segment.chunk(), 0, 0, 0).first();
+      Source<bf16> target = states.from(segment.chunk(), 0, 0, 0).first();
       TEGULA_UNROLL
       for (int i = 0; i < Count; ++i, target.window.corner += target.term_stride) {
         store_rows(target.window, terms.terms[i], tile::shared_memory());
@@ -160,8 +190,8 @@ struct PassStates {
       const View<4>& pool = Forward ? w.p.initial.states : w.p.final.states;
       Square state{};
       if (slot == no_slot) return state;
-      PoolPiece{slot, head, slab, piece}.for_each_inside(
-          w.p, state, [&](float& value, int channel, int n) { value = pool.load(slot, head, channel, n); });
+      PoolPiece{slot, head, channel - top, piece}.for_each_inside(
+          w.p, state, [&](float& value, int row, int n) { value = pool.load(slot, head, row, n); });
       return state;
     }
 
@@ -172,9 +202,10 @@ struct PassStates {
       for (int k = 0; k < side; k += strip) {
         tile::PerColumn<strip> weights;
         load(weights, stage.line(weight_line).from(k));
-        const auto inputs = stage.left.template read<side, strip, warps, true>(0, k);
+        std::conditional_t<Count == 1, tile::Operand<bf16, side, strip, warps>, Strip> inputs;
+        load(inputs, transposed(Inputs{stage.left.base}), 0, k);
         Terms<WeightedTerms, side, strip, warps> weighted;
-        generate(weighted, [&](Row channel, Column token) { return inputs(channel, token) * weights[token]; });
+        generate(weighted, [&](Row row, Column token) { return inputs(row, token) * weights[token]; });
         multiply_add(added, weighted, stage.template factor<side, strip, true>(0, k));
       }
       return added;

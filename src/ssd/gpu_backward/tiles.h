@@ -1,9 +1,26 @@
 // How tiles reach the backward pass's kernels, and leave them.
 #pragma once
 
+#include "tegula/tile/whole_pieces.h"
+
 #include "ssd/gpu_backward/work.h"
 
 namespace tegula::ssd::general_backward {
+
+using TermTile = tile::SharedTile<bf16, side, side>;
+
+/// It takes the room of two terms, with half of each row in the same row of each term.
+using FloatTile = tile::SharedTile<float, side, side>;
+
+/// This lane's places in a tile at the start of shared memory. Left to itself, the compiler fills the registers with
+/// addresses, and then has none to load factors ahead of their products.
+struct LanePlaces {
+  TermTile first{tile::shared_memory()};
+  tile::KeptTile<TermTile> own_rows{TermTile{first.at(tile::RowMap<side, warps>::strip_start(0), 0)}};
+  tile::KeptTile<TermTile, tile::Factor::right> plain{first};
+  tile::KeptTile<tile::Transposed<TermTile>, tile::Factor::right> turned{transposed(first)};
+  tile::KeptFloats<FloatTile, warps> floats{FloatTile{first.base}};
+};
 
 /// What one step of a kernel works on.
 template <int Count>
@@ -13,6 +30,7 @@ struct Stage {
   Tile left;
   Tile right;
   tile::SharedArray<float> tokens;
+  const LanePlaces& places;
 
   [[nodiscard]] TEGULA_DEVICE tile::SharedArray<float> line(int index) const { return tokens.from(index * side); }
 
@@ -32,37 +50,95 @@ struct Stage {
     TEGULA_UNROLL
     for (int i = 0; i < Count; ++i) {
       if constexpr (Transposed) {
-        load_right(part.terms[i], transposed(right.term(i)), row, column);
+        (places.turned + offset(right) + i * TermTile::bytes).load(part.terms[i], row, column);
       } else {
-        load_right(part.terms[i], right.term(i), row, column);
+        (places.plain + offset(right) + i * TermTile::bytes).load(part.terms[i], row, column);
       }
     }
     return part;
   }
 
-  TEGULA_DEVICE static void start_load(Tile target, Source source) {
+  /// This warp's rows of some columns.
+  template <int Columns>
+  [[nodiscard]] TEGULA_DEVICE auto own_rows(Tile source, int column = 0) const {
+    Terms<Count, strip, Columns> part;
+    TEGULA_UNROLL
+    for (int i = 0; i < Count; ++i)
+      (places.own_rows + offset(source) + i * TermTile::bytes).load(part.terms[i], 0, column);
+    return std::bit_cast<Terms<Count, side, Columns, warps>>(part);
+  }
+
+  /// The same of x or dy: floats, or one term.
+  template <int Columns>
+  [[nodiscard]] TEGULA_DEVICE auto values(Tile source, int column = 0) const {
+    if constexpr (Count == 1) {
+      return own_rows<Columns>(source, column);
+    } else {
+      tile::Accumulator<side, Columns, warps> part;
+      places.floats.load(part, offset(source), column);
+      return part;
+    }
+  }
+
+  /// `values` as a product's left factor.
+  template <int Columns, class Values>
+  TEGULA_DEVICE static auto as_terms(const Values& values) {
+    if constexpr (Count == 1) {
+      return values;
+    } else {
+      Terms<Count, side, Columns, warps> terms;
+      generate(terms, values);
+      return terms;
+    }
+  }
+
+  /// The whole block turns the values in `right` into terms.
+  template <int Columns>
+  TEGULA_DEVICE void split_right() const {
+    if constexpr (Count > 1) {
+      const auto terms = as_terms<Columns>(values<Columns>(right));
+      tile::sync_warp();
+      TEGULA_UNROLL
+      for (int i = 0; i < Count; ++i) {
+        (places.own_rows + offset(right) + i * TermTile::bytes)
+            .store(std::bit_cast<tile::Operand<bf16, strip, Columns>>(terms.terms[i]));
+      }
+      tile::sync_block();
+    }
+  }
+
+  TEGULA_DEVICE static void start_load(Tile target, Source<float> source) {
+    tile::load_whole_pieces<block_threads>(FloatTile{target.base}, source.window, tile::thread_index());
+  }
+
+  TEGULA_DEVICE static void start_load(Tile target, Source<bf16> source) {
     TEGULA_UNROLL
     for (int i = 0; i < Count; ++i, source.window.corner += source.term_stride) {
-      tile::load_async<block_threads>(target.term(i), source.window, tile::thread_index());
+      tile::load_whole_pieces<block_threads>(target.term(i), source.window, tile::thread_index());
     }
   }
 
   /// Loads the lines from `First` through `Last`. Tokens past `count` get zeros. Only a whole chunk's lines are
   /// aligned.
-  template <int First, int Last>
+  template <int First, int Last, int Threads = block_threads>
   TEGULA_DEVICE void start_tokens(const float* source, int count) const {
     constexpr int floats = (Last + 1 - First) * side;
+    const auto thread = static_cast<int>(static_cast<unsigned>(tile::thread_index()) % Threads);
     source += First * side;
     if (count == side) {
       const tile::SharedTile<float, floats / 4, 4> flat{line(First).base};
-      tile::load_async<block_threads>(flat, tile::Window<const float>{source, 4, floats / 4, 4}, tile::thread_index());
+      tile::load_async<Threads>(flat, tile::Window<const float>{source, 4, floats / 4, 4}, thread);
       return;
     }
     TEGULA_NO_UNROLL
-    for (int i = tile::thread_index(); i < floats; i += block_threads) {
+    for (int i = thread; i < floats; i += Threads) {
       const bool inside = i % side < count;
       tile::copy_async<4>(line(First).at(i), inside ? source + i : source, inside ? 4 : 0);
     }
+  }
+
+  TEGULA_DEVICE static int offset(Tile tile) {
+    return static_cast<int>(tile.base.address - tile::shared_memory().address);
   }
 };
 
@@ -116,36 +192,26 @@ class Ring {
 
   [[nodiscard]] TEGULA_DEVICE Stage<Count> stage(int index) const {
     const tile::Shared tiles = base_ + 2 * index * tile_bytes;
-    return {{tiles}, {tiles + tile_bytes}, {base_ + 2 * stages_ * tile_bytes + index * line_bytes}};
+    return {{tiles}, {tiles + tile_bytes}, {base_ + 2 * stages_ * tile_bytes + index * line_bytes}, places_};
   }
 
   tile::Shared base_;
   int stages_;
   int current_ = 0;
+  LanePlaces places_;
 };
 
-/// sums[m][n] += left[m][k] x right[n][k], or right[k][n] if `Transposed`. Narrow tiles have zeros from k = 16 on.
-template <bool Transposed, int Count>
-TEGULA_DEVICE void multiply_tiles(Square& sums, const Stage<Count>& stage, bool is_narrow = false) {
-  TEGULA_UNROLL
-  for (int k = 0; k < side; k += strip) {
-    if (k == strip && is_narrow) break;
-    multiply_add(sums, stage.left.template read<side, strip, warps>(0, k),
-                 stage.template factor<side, strip, Transposed>(0, k));
-  }
-}
-
-/// A slab's piece of a state in one of the caller's pools.
+/// A piece of 64 channels of a state in one of the caller's pools.
 struct PoolPiece {
   int slot;
   int head;
-  int slab;
+  int first_channel;
   int piece;
 
   template <class Visit>
   TEGULA_DEVICE void for_each_inside(const Problem& p, Square& values, Visit visit) const {
     for_each(values, [&](Row row, Column column, float& value) {
-      const int channel = slab * side + row;
+      const int channel = first_channel + row;
       const int n = piece * side + column;
       if (channel < p.head_dim && n < p.state) visit(value, channel, n);
     });
@@ -158,13 +224,14 @@ struct PoolPiece {
     constexpr int depth = 4;
     constexpr int down = block_threads / side;
     const int column = static_cast<unsigned>(tile::thread_index()) % side;
-    const int rows = piece * side + column < p.state ? smaller(int{side}, p.head_dim - slab * side) : 0;
+    const int rows = piece * side + column < p.state ? smaller(int{side}, p.head_dim - first_channel) : 0;
     TEGULA_NO_UNROLL
     for (int row = tile::thread_index() / side; row < rows; row += depth * down) {
       uint32_t bits[depth];
       TEGULA_UNROLL
       for (int i = 0; i < depth; ++i) {
-        bits[i] = states.load_bits(slot, head, slab * side + smaller(row + i * down, rows - 1), piece * side + column);
+        bits[i] =
+            states.load_bits(slot, head, first_channel + smaller(row + i * down, rows - 1), piece * side + column);
       }
       TEGULA_UNROLL
       for (int i = 0; i < depth; ++i) {
@@ -181,8 +248,8 @@ struct PoolPiece {
 };
 
 /// Each warp sends its own rows to global memory through its own rows of `staging`.
-template <class T>
-TEGULA_DEVICE void store_rows(tile::Window<T> target, const tile::Operand<T, side, side, warps>& values,
+template <class T, int Columns>
+TEGULA_DEVICE void store_rows(tile::Window<T> target, const tile::Operand<T, side, Columns, warps>& values,
                               tile::Shared staging) {
   const tile::SharedTile<T, side, side> rows{staging};
   const int top = tile::thread_index() / tile::warp_size * strip;
@@ -192,58 +259,73 @@ TEGULA_DEVICE void store_rows(tile::Window<T> target, const tile::Operand<T, sid
   tile::store<tile::warp_size>(target.moved(top, 0), rows.template part<strip, side>(top, 0), tile::lane_index());
 }
 
-template <class Tile>
-TEGULA_DEVICE void write_elements(const TokenGradient& gradient, Tile rows, int64_t offset, int first, int tokens) {
-  const auto& [view, columns, is_wide] = gradient;
-  using T = Tile::Element;
+using FloatTwins = tile::Vector<float, 2>;
+
+/// The window holds aligned pairs.
+template <int Columns>
+TEGULA_DEVICE void store_pairs(tile::Window<float> target, tile::Accumulator<side, Columns, warps>& values) {
+  for_each_pair(values, [&](Row row, Column column, float first, float second) {
+    if (target.contains(row, column))
+      tile::store_global(reinterpret_cast<FloatTwins*>(target.at(row, column)), FloatTwins{first, second});
+  });
+}
+
+/// Like `store_rows`, for any strides.
+template <class T, int Columns>
+TEGULA_DEVICE void store_elements(tile::Window<T> target, int64_t column_stride,
+                                  const tile::Operand<T, side, Columns, warps>& values, tile::Shared staging) {
+  const tile::SharedTile<T, side, side> rows{staging};
   const int top = tile::thread_index() / tile::warp_size * strip;
   tile::sync_warp();
+  store(rows, values);
+  tile::sync_warp();
   TEGULA_NO_UNROLL
-  for (int column = tile::lane_index(); column < smaller(int{side}, columns - first); column += tile::warp_size) {
-    T* target = view.at<T>() + offset + top * view.strides[1] + column * view.strides[3];
-    for (int row = top; row < smaller(top + strip, tokens); ++row, target += view.strides[1]) {
-      *target = tile::load_shared<T>(rows.at(row, column));
+  for (int column = tile::lane_index(); column < smaller(int{side}, target.columns); column += tile::warp_size) {
+    T* element = target.at(top, 0) + column * column_stride;
+    for (int row = top; row < smaller(top + strip, target.rows); ++row, element += target.row_stride) {
+      *element = tile::load_shared<T>(rows.at(row, column));
     }
   }
 }
 
 /// Writes a tile whose corner is at `offset`, in column `first`. One term goes with bfloat16, and two with the
 /// others.
-template <int Count>
-TEGULA_DEVICE void write_gradient(const TokenGradient& gradient, const Square& values, int64_t offset, int first,
-                                  int tokens, tile::Shared staging) {
+template <int Count, int Columns>
+TEGULA_DEVICE void write_gradient(const TokenGradient& gradient, tile::Accumulator<side, Columns, warps>& values,
+                                  int64_t offset, int first, int tokens, tile::Shared staging) {
   const auto& [view, columns, is_wide] = gradient;
-  using T = std::conditional_t<Count == 1, bf16, f16>;
-  tile::Operand<T, side, side, warps> rounded;
-  convert(rounded, values);
-  if (is_wide) {
-    store_rows<T>({view.at<T>() + offset, view.strides[1], tokens, columns - first}, rounded, staging);
-  } else if (Count == 1 || view.dtype == DType::f16) {
-    const tile::SharedTile<T, side, side> rows{staging};
-    tile::sync_warp();
-    store(rows, rounded);
-    write_elements(gradient, rows, offset, first, tokens);
-  } else {
-    // Float32 takes the room of both terms, so rows no longer belong to one warp.
-    const tile::SharedTile<float, side, side> rows{staging};
-    tile::sync_block();
-    store(rows, values);
-    write_elements(gradient, rows, offset, first, tokens);
+  if (Count > 1 && view.dtype == DType::f32) {
+    const tile::Window<float> target{view.at<float>() + offset, view.strides[1], tokens, columns - first};
+    if (is_wide) return store_pairs(target, values);
+    for_each(values, [&](Row row, Column column, float value) {
+      if (target.contains(row, column))
+        tile::store_global(target.at(row, 0) + column * gradient.view.strides[3], value);
+    });
+    return;
   }
+  using T = std::conditional_t<Count == 1, bf16, f16>;
+  const tile::Window<T> target{view.at<T>() + offset, view.strides[1], tokens, columns - first};
+  tile::Operand<T, side, Columns, warps> rounded;
+  convert(rounded, values);
+  is_wide ? store_rows(target, rounded, staging) : store_elements(target, view.strides[3], rounded, staging);
 }
 
 /// Where the tiles of a unit's segment are. Heads count from the unit's first.
+template <int Count>
 struct Place {
+  using Values = Planes<Value<Count>>;
+
   const Work& w;
   Unit unit;
   Segment segment;
-  Planes x = w.x.from(unit.row, segment.begin, unit.first_head, 0);
-  Planes dy = w.dy.from(unit.row, segment.begin, unit.first_head, 0);
+  Values x = w.x.as<Value<Count>>().from(unit.row, segment.begin, unit.first_head, 0);
+  Values dy = w.dy.as<Value<Count>>().from(unit.row, segment.begin, unit.first_head, 0);
   States dstates = w.dstates.from(w.round_chunk(unit, segment.chunk()), 0, 0, 0);
   const float* token_lines = w.tokens_of(unit.row, unit.first_head, segment);
   float* sum_lines = w.sums_of(unit.row, unit.first_head, 0, segment);
 
-  [[nodiscard]] TEGULA_DEVICE Source slab_of(const Planes& planes, int head, int slab) const {
+  template <class T>
+  [[nodiscard]] TEGULA_DEVICE Source<T> slab_of(const Planes<T>& planes, int head, int slab) const {
     return planes.from(0, 0, head, slab * side).first(segment.count);
   }
   [[nodiscard]] TEGULA_DEVICE const float* tokens(int head) const { return token_lines + head * TokenLine::floats; }
@@ -252,15 +334,10 @@ struct Place {
   }
 };
 
-using FloatTwins = tile::Vector<float, 2>;
-
 /// Writes the first `count` rows to a square of floats in the workspace.
 template <int Columns>
 TEGULA_DEVICE void store_sums(float* corner, int count, tile::Accumulator<side, Columns, warps>& sums) {
-  for_each_pair(sums, [&](Row token, Column column, float first, float second) {
-    if (token < count)
-      tile::store_global(reinterpret_cast<FloatTwins*>(corner + token * side + column), FloatTwins{first, second});
-  });
+  store_pairs({corner, side, count, side}, sums);
 }
 
 /// Adds what `store_sums` wrote.

@@ -12,6 +12,7 @@ using tile::Column;
 using tile::Row;
 
 constexpr int side = 64;  ///< Tokens in a chunk, channels in a slab of a head, and state values in a piece.
+constexpr int half = side / 2;
 constexpr int strip = 16;
 constexpr int warps = side / strip;
 constexpr int block_threads = warps * tile::warp_size;
@@ -35,18 +36,31 @@ struct alignas(16) Segment {
   [[nodiscard]] TEGULA_DEVICE int offset() const { return static_cast<unsigned>(begin) % side; }
 };
 
+/// The type in which kernels fetch x and dy, if factors have `Count` terms. Splitting floats in registers costs less
+/// than a pass through memory would.
+template <int Count>
+using Value = std::conditional_t<Count == 1, bf16, float>;
+
 /// The first term of a tile, and the distance to the next.
+template <class T>
 struct Source {
-  tile::Window<bf16> window;
+  tile::Window<T> window;
   int64_t term_stride;
 };
 
-/// A tensor of [row, token, head or group, column] as a sum of bfloat16 terms, with rows that are aligned to 16 bytes.
+/// A tensor of [row, token, head or group, column] as floats or as a sum of bfloat16 terms, with rows that start and
+/// end at multiples of 16 bytes.
+template <class T>
 struct Planes {
-  bf16* data;
+  T* data;
   int64_t strides[3];
   int64_t term_stride;
   int columns;
+
+  template <class Other>
+  [[nodiscard]] TEGULA_HOST_DEVICE Planes<Other> as() const {
+    return {static_cast<Other*>(data), {strides[0], strides[1], strides[2]}, term_stride, columns};
+  }
 
   /// Kernels move a corner once for all that their loops keep fixed: addresses would otherwise cost more than products.
   [[nodiscard]] TEGULA_DEVICE Planes from(int row, int token, int third, int column) const {
@@ -56,7 +70,7 @@ struct Planes {
     return rest;
   }
 
-  [[nodiscard]] TEGULA_DEVICE Source first(int tokens) const {
+  [[nodiscard]] TEGULA_DEVICE Source<T> first(int tokens) const {
     return {{data, strides[1], tokens, columns}, term_stride};
   }
 };
@@ -72,15 +86,15 @@ struct States {
   int width;
 
   /// `chunk` counts on from one unit to the next.
-  [[nodiscard]] TEGULA_DEVICE States from(int64_t chunk, int head, int piece, int slab) const {
+  [[nodiscard]] TEGULA_DEVICE States from(int64_t chunk, int head, int piece, int channel) const {
     States rest = *this;
-    rest.data += chunk * chunk_stride + head * head_stride + int64_t{piece} * piece_stride + slab * side * width;
-    rest.channels -= slab * side;
+    rest.data += chunk * chunk_stride + head * head_stride + int64_t{piece} * piece_stride + channel * width;
+    rest.channels -= channel;
     return rest;
   }
 
   /// Where a sequence starts or ends, there is no state to read.
-  [[nodiscard]] TEGULA_DEVICE Source first(bool is_edge = false) const {
+  [[nodiscard]] TEGULA_DEVICE Source<bf16> first(bool is_edge = false) const {
     return {{data, width, is_edge ? 0 : channels, width}, term_stride};
   }
 };
@@ -89,7 +103,7 @@ struct States {
 struct TokenGradient {
   View<4> view;
   int columns;
-  bool is_wide;  ///< It has a 16-bit type, and rows that are aligned to 16 bytes.
+  bool is_wide;  ///< Its rows are aligned to 16 bytes, and in float32 so are their ends.
 };
 
 /// What is known of each token of a head, in lines of a chunk. log2 of the decay from the segment's start through the
@@ -97,9 +111,9 @@ struct TokenGradient {
 struct TokenLine {
   static constexpr int step = 0;
   static constexpr int low = 1;
-  static constexpr int high = 2;
-  static constexpr int from_start = 3;  ///< That decay.
-  static constexpr int to_end = 4;      ///< The step, times the decay of the segment's later tokens.
+  static constexpr int from_start = 2;  ///< That decay.
+  static constexpr int high = 3;
+  static constexpr int to_end = 4;  ///< The step, times the decay of the segment's later tokens.
   static constexpr int count = 5;
   static constexpr int floats = count * side;
 };
@@ -124,10 +138,10 @@ struct Unit {
 struct Work {
   BackwardProblem p;
   TokenGradient dx;
-  Planes x;
-  Planes dy;  ///< The output's gradient, times the gate.
-  Planes B;
-  Planes C;
+  Planes<void> x;   ///< Of `Value`s, like dy.
+  Planes<void> dy;  ///< The output's gradient, times the gate.
+  Planes<bf16> B;
+  Planes<bf16> C;
 
   int chunks;  ///< In a row; at least 1.
   int slabs;   ///< In a head.
@@ -175,8 +189,19 @@ struct Work {
     return sum_lines + (head_chunk(row, head, segment) * slabs + slab) * slab_sums() + segment.offset();
   }
 
-  /// Whether a slab's channels fill at most its first strip. With two terms, skipping the others repays a branch.
-  [[nodiscard]] TEGULA_DEVICE bool is_narrow(int slab) const { return p.head_dim - slab * side <= strip; }
+  /// Calls `body.operator()<Width>()` with as many channels as products take of a slab. With two terms, skipping an
+  /// empty half repays a branch.
+  template <int Count, class Body>
+  TEGULA_DEVICE void with_width(int slab, Body body) const {
+    if constexpr (Count > 1) {
+      if (p.head_dim - slab * side <= half) return body.template operator()<half>();
+    }
+    body.template operator()<side>();
+  }
+
+  /// The scans take the channels of a unit in halves of slabs, two to a block.
+  [[nodiscard]] TEGULA_HOST_DEVICE int head_halves() const { return ceil_div(p.head_dim, half); }
+  [[nodiscard]] TEGULA_HOST_DEVICE int pairs_of_halves(int heads) const { return ceil_div(heads * head_halves(), 2); }
 
   [[nodiscard]] TEGULA_HOST_DEVICE int slab_sums() const { return (SumLine::after + pieces) * side; }
   [[nodiscard]] TEGULA_HOST_DEVICE int squares() const { return 2 * pieces + 1; }

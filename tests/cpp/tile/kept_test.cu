@@ -65,5 +65,40 @@ void check_transposed_tiles() {
 TEST_F(KernelTest, KeptTilesMoveLeftFactors) { check_transposed_tiles<Factor::left>(); }
 TEST_F(KernelTest, KeptTilesMoveRightFactors) { check_transposed_tiles<Factor::right>(); }
 
+// Two warps copy a window into the second of two tiles, and read its right half.
+struct ReadFloats {
+  using Tile = SharedTile<float, 32, 64>;
+  static constexpr int threads = 2 * warp_size;
+
+  Window<float> source;
+  float* target;
+
+  TEGULA_DEVICE void operator()() const {
+    const KeptFloats<Tile, 2> floats(Tile{shared_memory()});
+    load_whole_pieces<threads>(Tile{shared_memory() + Tile::bytes}, source, thread_index());
+    commit_copies();
+    wait_copies();
+    sync_block();
+    Accumulator<32, 32, 2> part;
+    floats.load(part, Tile::bytes, 32);
+    for_each(part, [&](Row row, Column column, float value) { store_global(target + row * 32 + column, value); });
+  }
+};
+
+TEST_F(KernelTest, KeptFloatsReadWholePieces) {
+  constexpr int pitch = 60;
+  constexpr int rows = 27;
+  constexpr int columns = 52;
+  const Buffer<float> source((rows - 1) * pitch + columns, [](int i) { return static_cast<float>(i); });
+  const Buffer<float> target(32 * 32);
+  run(ReadFloats{{source.data(), pitch, rows, columns}, target.data()}, {.shared_bytes = 2 * ReadFloats::Tile::bytes});
+  for (int row = 0; row < 32; ++row) {
+    for (int column = 32; column < 64; ++column) {
+      const float expected = row < rows && column < columns ? source[row * pitch + column] : 0;
+      ASSERT_EQ(target[row * 32 + column - 32], expected) << row << ", " << column;
+    }
+  }
+}
+
 }  // namespace
 }  // namespace tegula::tile
