@@ -150,7 +150,7 @@ Choice choose(const Problem& problem, const DeviceInfo& device) {
   choice.deep = choice.deep && fitting_blocks(choice, device) >= choice.resident;
   const int blocks = choice.resident * device.multiprocessors;
   const int gang = std::min(widest_gang, blocks);
-  choice.plan = make_plan(problem, Team::of(choice.rows, gang), blocks);
+  choice.plan = make_plan(problem, Team::of(choice.rows, gang, choice.rows > 16 ? 4 : 2), blocks);
   if (!can_cut(problem)) choice.plan.max_length = tile_keys;
   return choice;
 }

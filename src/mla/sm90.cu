@@ -7,9 +7,9 @@
 namespace tegula::mla::sm90 {
 namespace {
 
-template <class T, int Width, int MaxRows>
+template <class T, int Width, int MinRows, int MaxRows, bool BothHoldBack = false>
 struct Plain {
-  using Stages = plain::Stages<T, Width, MaxRows>;
+  using Stages = plain::Stages<T, Width, MinRows, MaxRows, BothHoldBack>;
   using Sources = plain::Sources<T>;
   using Loader = plain::Loader<Stages>;
   template <int Rows>
@@ -19,18 +19,29 @@ struct Plain {
 
   static constexpr Budget heavy_budget{160, 144};
   static constexpr Budget light_budget{96, 96, 64};
-  static constexpr int min_rows = 16;
+  static constexpr int min_rows = MinRows;
   static constexpr int more_rows(int rows) { return 2 * rows; }
 };
 
+/// Whether TMA brings each tile to several pairs of blocks.
+bool mostly_hits_l2(const Problem& problem, const Team& team) {
+  return team.paired && team.gang.divisor() > 2 && !has_scattered_rows(problem);
+}
+
+/// The wide loop is a few percent faster in a kernel without the others.
 template <class T, int Width>
 void launch_plain(const Problem& problem, const Plan& plan, const Resources& resources) {
   const Source<T> queries = Parts<T>::of_queries(problem).source(2);
   const plain::Sources<T> sources{queries, problem.sparse ? queries : Parts<T>::of_cache(problem).source(1)};
-  if (plan.block_slots == wide_rows) {
-    launch_decode<Plain<T, Width, wide_rows>>(problem, plan, sources, resources);
+  const auto launch = [&]<class Family>(Family) { launch_decode<Family>(problem, plan, sources, resources); };
+  if (plan.block_slots < wide_rows) {
+    launch(Plain<T, Width, 16, light_rows>{});
+  } else if (plan.team.block_rows < wide_rows) {  // Only shared prefixes take the wide loop.
+    launch(Plain<T, Width, 16, wide_rows>{});
+  } else if (mostly_hits_l2(problem, plan.team)) {
+    launch(Plain<T, Width, wide_rows, wide_rows, Width == 512>{});  // Narrower products are too short to gain.
   } else {
-    launch_decode<Plain<T, Width, light_rows>>(problem, plan, sources, resources);
+    launch(Plain<T, Width, wide_rows, wide_rows>{});
   }
 }
 
@@ -39,14 +50,15 @@ bool supports(const Problem& problem, const DeviceInfo& device) {
       !is_aligned(problem.out)) {
     return false;
   }
-  if (problem.format == CacheFormat::plain) {
-    return (problem.value_width == 512 || problem.value_width == 256) && problem.rope_width <= rope_columns &&
-           problem.rope_width % 8 == 0 && Parts<bf16>::of_queries(problem).suit_tma() &&
+  const bool plain = problem.format == CacheFormat::plain;
+  const bool halved = problem.value_width == 256 && (plain || problem.format == CacheFormat::e4m3);
+  if ((problem.value_width != 512 && !halved) || problem.rope_width > rope_columns) return false;
+  if (plain) {
+    return problem.rope_width % 8 == 0 && Parts<bf16>::of_queries(problem).suit_tma() &&
            Parts<bf16>::of_cache(problem).suit_tma() && is_aligned(problem.extra);
   }
   if (problem.fp8_queries() && !Parts<e4m3>::of_cache(problem).suit_tma()) return false;
-  return problem.value_width == 512 && (problem.rope_width == 0 || problem.rope_width == rope_columns) &&
-         is_aligned(problem.q_latent) && is_aligned(problem.q_rope) &&
+  return problem.rope_width % 16 == 0 && is_aligned(problem.q_latent) && is_aligned(problem.q_rope) &&
          (has_scales(problem) || (is_aligned(problem.latent) && is_aligned(problem.rope) && is_aligned(problem.extra)));
 }
 

@@ -29,10 +29,8 @@ struct Team {
   Divider slab_rows;
   bool paired;  ///< The two blocks of a cluster are in one gang, and load each tile together.
 
-  /// Where tiles are `quick`, more of them pass in the time of a start.
-  static Team of(int block_rows, int gang, bool quick = false) {
-    return {block_rows, (block_rows > 16 ? 4 : 2) + (quick ? 4 : 0), Divider(gang), Divider(gang * block_rows),
-            gang % 2 == 0};
+  static Team of(int block_rows, int gang, int slab_cost) {
+    return {block_rows, slab_cost, Divider(gang), Divider(gang * block_rows), gang % 2 == 0};
   }
 };
 
@@ -110,7 +108,8 @@ struct Split {
   [[nodiscard]] TEGULA_DEVICE Item item(int index, bool of_prefix) const {
     if (of_prefix) {
       const int rows = schedule.members(index) * request_rows();
-      return {0, rows, slabs(rows, prefix_team), 0, larger(schedule.bundle_tiles(index), 1)};
+      const int tiles = smaller(schedule.bundle_tiles(index), ceil_div(max_length, tile_keys));
+      return {0, rows, slabs(rows, prefix_team), 0, larger(tiles, 1)};
     }
     const int first_tile = schedule.shared_tiles(index);
     const auto length = static_cast<unsigned>(within(problem.key_count(index), 0, max_length));

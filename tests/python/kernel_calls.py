@@ -78,11 +78,14 @@ def _attention():
         [32, 64], [(F16, (576, 512)), (F16, (288, 256)), (BF16, (320, 256))]
     ):
         yield dense(lengths, heads=heads, dtype=dtype, widths=widths, batch_invariant=heads == 64)
+    for heads, fp8_q in itertools.product([16, 64], [False, True]):
+        yield dense(lengths, heads=heads, widths=(288, 256), format="e4m3", fp8_q=fp8_q, batch_invariant=heads == 64)
     yield dense([260] * 70, heads=40, format="e4m3", fp8_q=True)._replace(name="mla_decode in blocks of 48 rows")
     yield dense(lengths, heads=16, format="e4m3", fp8_q=True, page_size=3)
     yield sparse((270,), 70, heads=8, format="int8")
     yield dense(lengths, heads=128, sinks=True)
-    yield dense([700], heads=128, batch_invariant=True)
+    for heads in (128, 256):
+        yield dense([700], heads=heads, batch_invariant=True)
     yield dense(lengths, heads=8, dtype=F16)
     yield dense(lengths, heads=6, kv_heads=2, queries=[3, 0, 9], causal=True, tree=True, separate=["q", "cache"])
     yield dense([40, 9], heads=2, widths=(13, 7), page_size=5)

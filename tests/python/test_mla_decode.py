@@ -33,6 +33,18 @@ def test_rows(backend, heads, queries):
     check(call, tuned_kernels(backend))
 
 
+@pytest.mark.parametrize(("dtype", "page_size"), [(torch.bfloat16, 64), (torch.float16, 16), (torch.bfloat16, 24)])
+def test_four_blocks_on_a_tile(backend, dtype, page_size):
+    """Batch invariance forces blocks of 64 rows, whose bits do not depend on how many of them share a tile."""
+    options = {"heads": 128, "queries": 2, "dtype": dtype, "page_size": page_size, "causal": True}
+    call = make_call(backend.device, [400, 0, 65], **options)
+    call["q"] *= 3
+    check(call, tuned_kernels(backend), batch_invariant=True)
+    if backend.hopper:
+        few = decode(call | {"q": call["q"][:, :, :32]}, batch_invariant=True)[0]
+        assert torch.equal(decode(call, batch_invariant=True)[0][:, :, :32], few)
+
+
 @pytest.mark.parametrize("heads", [8, 32, 128])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("widths", REAL_WIDTHS)
@@ -92,14 +104,14 @@ def test_strides(backend, padding):
     assert not whole[..., 256:].any()
 
 
-@pytest.mark.parametrize("heads", [16, 64])
+@pytest.mark.parametrize(("heads", "invariant"), [(16, False), (64, False), (64, True)])
 @pytest.mark.parametrize(("size", "scale"), [(1, 1.0), (1, -0.1), (1, 0.0), (1e20, 1e-21), (1e-20, 1e19)])
-def test_extreme_scores_and_values(backend, size, scale, heads):
+def test_extreme_scores_and_values(backend, size, scale, heads, invariant):
     call = make_call(backend.device, [700], heads=heads, widths=SMALL, table=None, scale=scale)
     call["cache"] *= (
         size * torch.linspace(0.2, 1, 705, device=backend.device)[:, None, None]
     )  # The maximum keeps rising.
-    check(call, tuned_kernels(backend))
+    check(call, tuned_kernels(backend), batch_invariant=invariant)
 
 
 def test_an_empty_row_gets_the_chosen_lse(backend):

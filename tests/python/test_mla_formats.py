@@ -51,12 +51,16 @@ def test_boxes_and_scattered_rows(backend, format, fp8_q, page_size, separate):
 
 @pytest.mark.parametrize("heads", [16, 32, 48, 64])
 @pytest.mark.parametrize(
-    ("format", "fp8_q"), [("e4m3", True), ("e4m3", False), ("deepseek_v4", False), ("int4", False)]
+    ("format", "fp8_q", "widths"),
+    [
+        *(("e4m3", fp8_q, widths) for fp8_q in (False, True) for widths in [(576, 512), (288, 256)]),
+        *((format, False, widths_of(format)) for format in ("plain", "deepseek_v4", "int4")),
+    ],
 )
-def test_later_keys_outweigh_earlier_ones(backend, format, fp8_q, heads):
+def test_later_keys_outweigh_earlier_ones(backend, format, fp8_q, widths, heads):
     """There are enough requests for a block to take several tiles, and move its rows' bases on the way."""
     batch = 140 if backend.name == "cuda" else 3
-    call = make_call(backend.device, [260] * batch, heads=heads, widths=widths_of(format), table=None)
+    call = make_call(backend.device, [260] * batch, heads=heads, widths=widths, table=None)
     call["q"][..., 0] = 8 * torch.rand_like(call["q"][..., 0])
     call["cache"][..., 0] += 32 * (torch.arange(265, device=backend.device) // 64)[:, None]
     call["cache"] = quantize(call["cache"], format)
@@ -76,6 +80,23 @@ def test_later_keys_outweigh_earlier_ones(backend, format, fp8_q, heads):
 def test_fp8_at_any_width(backend, widths, separate, fp8_q):
     options = {"widths": widths, "separate": separate, "fp8_q": fp8_q, "page_size": 16}
     check_all(backend, make_call(backend.device, [90, 20], heads=4, kv_heads=2, format="e4m3", **options))
+
+
+@pytest.mark.parametrize("fp8_q", [False, True])
+@pytest.mark.parametrize(
+    ("widths", "heads", "invariant", "options"),
+    [
+        ((320, 256), 4, False, {"page_size": 3, "dtype": torch.float16}),
+        ((288, 256), 32, False, {"page_size": 1}),
+        ((288, 256), 40, True, {"separate": ["q", "cache"]}),
+        ((320, 256), 128, True, {}),
+        ((256, 256), 16, False, {}),
+        ((528, 512), 16, False, {}),
+    ],
+)
+def test_narrower_e4m3_rows_are_tuned_too(backend, widths, heads, invariant, options, fp8_q):
+    call = make_call(backend.device, [400, 0, 65], heads=heads, widths=widths, format="e4m3", fp8_q=fp8_q, **options)
+    check_all(backend, call, tuned=True, batch_invariant=invariant)
 
 
 @pytest.mark.parametrize("format", ["deepseek_v32", "int4"])

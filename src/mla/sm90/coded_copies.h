@@ -36,19 +36,22 @@ template <class Stages>
 class PitchedSources {
   using Format = typename Stages::Format;
   using Staged = typename Stages::Staged;
+  static constexpr int value_width = Stages::value_width;
   static constexpr int pitch = Stages::Keys::pitch;
   static constexpr uint16_t all_keys = 0xffff;
 
  public:
   explicit PitchedSources(const Problem& problem) {
     const View<4>& rows = problem.latent;
-    joined_ = problem.rope_width > 0 && problem.rope.data == rows.at<std::byte>() + value_width &&
-              std::ranges::equal(problem.rope.strides, rows.strides);
-    const int bytes = joined() ? Staged::bytes : value_width;
+    const bool adjacent = Format::scaled || problem.rope_width == 0 ||
+                          (problem.rope.data == rows.at<std::byte>() + value_width &&
+                           std::ranges::equal(problem.rope.strides, rows.strides));
+    joined_ = adjacent && problem.rope_width == rope_columns;
+    const int bytes = Format::scaled ? Staged::bytes : value_width + (adjacent ? problem.rope_width : 0);
     const GlobalTensor<uint32_t, 4> words{rows.at<uint32_t>(),
                                           {problem.pages.count, problem.pages.size, problem.kv_heads, bytes / 4},
                                           {rows.strides[0] / 4, rows.strides[1] / 4, rows.strides[2] / 4, 1}};
-    boxes_ = may_lie_in_boxes(problem) && (joined() || problem.rope_width == 0) && words.suits_tma();
+    boxes_ = may_lie_in_boxes(problem) && adjacent && words.suits_tma();
     if (boxes_) cache_ = {words, 1};
   }
 
@@ -115,8 +118,11 @@ class PitchedSources {
     const int key = afresh(lane_index()) - rows.first_lane();
     if (row && key >= first && key < first + share) {
       copy(key, 0, row.codes, joined() ? Staged::bytes : value_width);
-      // Without a RoPE part, any finite codes do: their queries are zeros.
-      if (!joined()) copy(key, value_width, problem.rope_width > 0 ? row.rope : row.codes, rope_columns);
+      if (joined()) return;
+      const int rope_width = problem.rope_width;
+      if (rope_width > 0) copy(key, value_width, row.rope, rope_width);
+      // Past the RoPE part, any finite codes do: their queries are zeros.
+      if (rope_width < rope_columns) copy(key, value_width + rope_width, row.codes, rope_columns - rope_width);
     }
   }
 

@@ -7,15 +7,13 @@
 
 namespace tegula::mla::sm90::coded {
 
-constexpr int value_width = 512;
-
 /// Products with the queries take this many columns at a time.
 constexpr int chunk_columns = 64;
 
 /// A format's row in a stage.
-template <class Format>
+template <class Format, int Width>
 struct StagedRow {
-  static constexpr int coded_columns = value_width + rope_columns;
+  static constexpr int coded_columns = Width + rope_columns;
   static constexpr int width = coded_columns;
   static constexpr int bytes = coded_columns;
   static constexpr int ratio_groups = 0;
@@ -23,24 +21,26 @@ struct StagedRow {
   static constexpr int scale_bytes = 0;
 };
 
-template <class Format>
+template <class Format, int Width>
   requires Format::scaled
-struct StagedRow<Format> {
+struct StagedRow<Format, Width> {
   static constexpr int coded_columns = Format::coded_columns;
   static constexpr int width = Format::width;
   static constexpr int bytes = Format::row_bytes;
-  static constexpr int ratio_groups = value_width / Format::group;
+  static constexpr int ratio_groups = Width / Format::group;
   static constexpr bool scales_apart = Format::scales_in_block;
   static constexpr int scale_bytes = scales_apart ? Format::scale_bytes : 0;  ///< Outside the row.
 };
 
-/// A kernel for blocks of up to `MaxRows` rows. Queries are e4m3 with `Fp8Queries`, and otherwise either 16-bit type.
-template <class CacheFormat, bool Fp8Queries, int MaxRows>
+/// A kernel for values of `Width` columns, and blocks of up to `MaxRows` rows. Queries are e4m3 with `Fp8Queries`, and
+/// otherwise either 16-bit type.
+template <class CacheFormat, int Width, bool Fp8Queries, int MaxRows>
 struct Stages : RowMemory<MaxRows> {
   using Format = CacheFormat;
   using Code = typename Format::Code;
-  using Staged = StagedRow<Format>;
+  using Staged = StagedRow<Format, Width>;
   using Memory = RowMemory<MaxRows>;
+  static constexpr int value_width = Width;
   static constexpr bool fp8_queries = Fp8Queries;
   static constexpr bool heavy = MaxRows == wide_rows;
   static constexpr int chunks = Staged::coded_columns / chunk_columns;

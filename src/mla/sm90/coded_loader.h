@@ -33,7 +33,8 @@ class Loader {
     const auto* start = static_cast<std::byte*>(problem_.q_latent.data);
     start += problem_.q_latent.offset(request, query, head) * size;
     TEGULA_UNROLL
-    for (int line = 0; line < value_width * size; line += 256) prefetch_global(start + line + group_thread() % 2 * 128);
+    for (int line = 0; line < Stages::value_width * size; line += 256)
+      prefetch_global(start + line + group_thread() % 2 * 128);
     if (problem_.rope_width == 0) return;
     prefetch_global(static_cast<std::byte*>(problem_.q_rope.data) +
                     problem_.q_rope.offset(request, query, head) * size);
@@ -43,7 +44,7 @@ class Loader {
     KeyRows<Format> rows(problem_, piece, tile * tile_keys + top_, tiles, true);
     rows.next_tile();
     if (!rows.row()) return;
-    constexpr int bytes = Format::scaled ? Staged::bytes : value_width;
+    constexpr int bytes = Format::scaled ? Staged::bytes : Stages::value_width;
     TEGULA_UNROLL
     for (int line = 0; line < bytes + 112; line += 128) prefetch_global(rows.row().codes + smaller(line, bytes - 1));
     if (Staged::scales_apart) prefetch_global(rows.row().scales);

@@ -41,10 +41,10 @@ class QueryLoader {
       const Element* rope = shuffle_pointer(own_rope, lane) + column();
       const int bytes = row(pass) < piece.rows ? 16 : 0;
       TEGULA_UNROLL
-      for (int chunk = 0; chunk < value_width / chunk_columns; ++chunk)
+      for (int chunk = 0; chunk < Loop::value_width / chunk_columns; ++chunk)
         copy_async<16>(place(row(pass), column(), chunk), latent + chunk * chunk_columns, bytes);
-      if constexpr (Staged::width > value_width) {
-        const bool has_rope = problem.rope_width > 0;
+      if constexpr (Staged::width > Loop::value_width) {
+        const bool has_rope = column() < problem.rope_width;
         copy_async<16>(place(row(pass), column(), chunks - 1), has_rope ? rope : latent, has_rope ? bytes : 0);
       }
       commit_copies();

@@ -72,7 +72,7 @@ class Scorer {
   }
 
   TEGULA_DEVICE void hand_over() {
-    if (held_) Loop::weighed(left)[before(at_, Loop::stages)].arrive_warp();
+    if (held_) Loop::weighed()[before(at_, Loop::stages)].arrive_warp();
     held_ = false;
   }
 
@@ -83,7 +83,7 @@ class Scorer {
 
   /// A chunk of the keys as it is stored, with the ratios that go with it.
   struct Chunk {
-    static constexpr int groups = std::max(Loop::Staged::ratio_groups * chunk_columns / value_width, 1);
+    static constexpr int groups = std::max(Loop::Staged::ratio_groups * chunk_columns / Loop::value_width, 1);
 
     RowCodes<typename Loop::Code, tile_keys, chunk_columns, warpgroup_warps> codes;
     uint32_t ratios[Keys::slots][groups];
@@ -161,8 +161,8 @@ class Scorer {
 
   TEGULA_DEVICE void start_fp8(Scores& scores, bool gathered) {
     if (gathered) fence_shared_for_async();
-    start_product(scores, Loop::rope_keys(at_), columns_of(Loop::queries(), value_width), false);
-    start_product(scores, Loop::keys(at_), columns_of<value_width>(Loop::queries()));
+    start_product(scores, Loop::rope_keys(at_), columns_of(Loop::queries(), Loop::value_width), false);
+    start_product(scores, Loop::keys(at_), columns_of<Loop::value_width>(Loop::queries()));
     commit_products();
     hand_over();
   }

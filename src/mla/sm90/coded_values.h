@@ -9,7 +9,7 @@ namespace tegula::mla::sm90::coded {
 template <class Loop>
 class Summer : Summing<Loop> {
   using Format = typename Loop::Format;
-  using Codes = ColumnCodes<typename Loop::Code, warpgroup_warps>;
+  using Codes = ColumnCodes<typename Loop::Code, warpgroup_warps, Loop::value_width / 64>;
   using Values = typename Codes::Target;
   using Slice = Accumulator<Values::rows, Loop::rows, warpgroup_warps>;
   using Sums = Slice[Codes::targets];
@@ -19,7 +19,7 @@ class Summer : Summing<Loop> {
   TEGULA_DEVICE Summer(const Split& split, int side, bool paired)
       : split_(split),
         side_(side),
-        column_(side * (value_width / 2) + Codes::run_start()),
+        column_(side * (Loop::value_width / 2) + Codes::run_start()),
         has_rope_(Loop::rope_in_value && uniform(column_) >= Loop::Staged::coded_columns),
         paired_(paired) {}
 
@@ -69,7 +69,7 @@ class Summer : Summing<Loop> {
   /// In a full loop with ratios, the products drain after every 16 keys. Otherwise ptxas widens further ahead than
   /// its registers allow, and then serializes all products.
   TEGULA_DEVICE void add_step(Sums& sums) const {
-    Loop::weighed(left).wait(at_);
+    Loop::weighed().wait(at_);
     Summer::begin_step(at_, sums);
     constexpr int run = Format::scaled && Loop::full ? Values::columns : tile_keys;
     Stored stored = read(0);
@@ -78,7 +78,7 @@ class Summer : Summing<Loop> {
       Values values[Codes::targets];
       TEGULA_UNROLL
       for (int top = 0; top < run; top += Values::columns) start_keys(sums, values, stored, first + top);
-      wait_products(sums[0], sums[1], sums[2], sums[3]);
+      Summer::wait(sums);
     }
   }
 

@@ -58,7 +58,7 @@ TEGULA_DEVICE Cursor before(Cursor step, int stages) {
 
 /// The start of shared memory. A format with one ring of stages uses the left barriers.
 struct Control {
-  static constexpr int arrays = 11;
+  static constexpr int arrays = 12;
   static constexpr int present_at = arrays * max_stages * Barrier::bytes;
   static constexpr int moved_at = present_at + max_stages * sizeof(uint64_t);
   static constexpr int scratch_at = round_up(moved_at + (max_stages + 1) * warpgroup_warps, 16);
@@ -73,17 +73,23 @@ struct Control {
   TEGULA_DEVICE static StageBarriers landed(int side) { return array(side); }
 
   /// Score group to value groups: a step's weights and factors are ready.
-  TEGULA_DEVICE static StageBarriers weighed(int side) { return array(2 + side); }
+  TEGULA_DEVICE static StageBarriers weighed() { return array(2); }
+
+  /// The same, in a wide loop: the next step's scores are nearly done, so a product would run during their softmax.
+  TEGULA_DEVICE static StageBarriers due() { return array(3); }
+
+  /// Right value group to the left one, if both hold back: its product has started.
+  TEGULA_DEVICE static StageBarriers started() { return array(8); }
 
   /// For each piece. Loader to all: its record is written. Left value group to the others: so are its endings. Score
   /// group to both value groups: so are its normalizers. Value groups to loader: its record is free.
   TEGULA_DEVICE static StageBarriers opened() { return array(4); }
   TEGULA_DEVICE static StageBarriers placed() { return array(5); }
   TEGULA_DEVICE static StageBarriers ended() { return array(6); }
-  TEGULA_DEVICE static StageBarriers closed() { return array(8); }
+  TEGULA_DEVICE static StageBarriers closed() { return array(9); }
 
   /// Value groups to loader. Each warp arrives twice: in a pair, once in each block. Both groups release a left stage.
-  TEGULA_DEVICE static StageBarriers released(int side) { return array(10 - side); }
+  TEGULA_DEVICE static StageBarriers released(int side) { return array(11 - side); }
 
   /// Score group to loader: the grid before this one has finished.
   TEGULA_DEVICE static Barrier inputs_ready() { return array(7)[{}]; }
@@ -91,7 +97,7 @@ struct Control {
   TEGULA_DEVICE static void init() {
     const int index = warp_index();
     if (index < arrays && elect_lane()) {
-      array(index).init(max_stages, warpgroup_warps * (index == 10 ? 4 : index >= 8 ? 2 : 1));
+      array(index).init(max_stages, warpgroup_warps * (index == 11 ? 4 : index >= 9 ? 2 : 1));
       fence_shared_for_async();
     }
   }

@@ -18,8 +18,12 @@ TEGULA_HOST_DEVICE bool may_lie_in_boxes(const Problem& problem) {
 }
 
 /// Whether any tile may have rows that TMA did not bring. Otherwise only a request's last can.
+TEGULA_HOST_DEVICE bool has_scattered_rows(const Problem& problem) {
+  return problem.sparse || (problem.pages.entries > 1 && problem.pages.size % warp_keys != 0);
+}
+
 TEGULA_DEVICE bool gathers_throughout(const Problem& problem) {
-  return uniform(problem.sparse || (problem.pages.entries > 1 && problem.pages.size % warp_keys != 0) ? 1 : 0) != 0;
+  return uniform(has_scattered_rows(problem) ? 1 : 0) != 0;
 }
 
 TEGULA_DEVICE Corner key_corner(const Problem& problem, const Piece& piece, int key) {

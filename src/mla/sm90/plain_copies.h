@@ -29,13 +29,19 @@ TEGULA_DEVICE Corner query_corner(const Split& split, const Piece& piece, int ro
   return {problem.ragged() ? 0 : request, query, head, head + count <= (piece.kv_head + 1) * problem.group()};
 }
 
+/// One lane asks L2 for these columns of a box's latent part.
+template <int First, int End, class T>
+TEGULA_DEVICE void prefetch_columns(const Source<T>& source, const Corner& at, Reuse reuse) {
+  TEGULA_UNROLL
+  for (int column = First; column < End; column += rope_columns)
+    tma_prefetch(source.latent, {at.i, at.j, at.k, column}, reuse);
+}
+
 /// Asks L2 for a box of rows.
 template <int Width, class T>
 TEGULA_DEVICE void prefetch(const Source<T>& source, const Corner& at, Reuse reuse) {
   if (!elect_lane()) return;
-  TEGULA_UNROLL
-  for (int column = 0; column < Width; column += rope_columns)
-    tma_prefetch(source.latent, {at.i, at.j, at.k, column}, reuse);
+  prefetch_columns<0, Width>(source, at, reuse);
   tma_prefetch(source.rope, {at.i, at.j, at.k, source.rope_column}, reuse);
 }
 

@@ -12,14 +12,17 @@ constexpr int left_buffers = 3;
 
 TEGULA_DEVICE constexpr int left_stages(bool wide) { return wide ? left_buffers : left_buffers - 1; }
 
-/// For a latent part of `Width` columns.
+/// For a latent part of `Width` columns. In a wide loop, the left value group holds each product back until the next
+/// softmax. With `BothHoldBack` the right one does too, which leaves its stage only the time to refill from L2.
 ///
 /// A wide loop holds the left side of its queries in registers. That gets there through a left stage, in a step of its
 /// own. Any other keeps it in the last left buffer, where each open piece has half of the rows.
-template <class Element, int Width, int MaxRows>
+template <class Element, int Width, int MinRows, int MaxRows, bool BothHoldBack>
 struct Stages : RowMemory<MaxRows> {
   using T = Element;
   using Memory = RowMemory<MaxRows>;
+  static constexpr int min_rows = MinRows;
+  static constexpr bool both_hold_back = BothHoldBack;
   static constexpr int half = Width / 2;
 
   using Left = SharedTile<T, tile_keys, half + rope_columns>;

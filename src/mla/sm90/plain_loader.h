@@ -56,7 +56,9 @@ class Loader {
   }
 
  private:
-  [[nodiscard]] TEGULA_DEVICE bool wide() const { return Stages::max_rows == wide_rows && wide_; }
+  [[nodiscard]] TEGULA_DEVICE bool wide() const {
+    return Stages::min_rows == wide_rows || (Stages::max_rows == wide_rows && wide_);
+  }
 
   TEGULA_DEVICE void next_step() {
     at_.next_left(wide());
@@ -88,9 +90,9 @@ class Loader {
     }
     if (wide()) {
       Control::hand_over(barrier, 0);
-      at_.next_left(true);
       // The lone right buffer is free once the piece before has all its weights.
-      Control::weighed(right).wait(before(at_.right, right_stages));
+      Control::weighed().wait(before(at_.left, left_buffers));
+      at_.next_left(true);
       Control::released(left).wait_previous_turn(at_.left);
       barrier = Control::landed(left)[at_.left];
     }
@@ -124,6 +126,8 @@ class Loader {
     if (fetches_boxes(paired, top_) && elect_lane())
       fetch_left(left_rows, cache_, at, left_landed, paired, Reuse::none);
     Control::hand_over(left_landed, left_bytes);
+    if (Stages::both_hold_back && fetches_boxes(paired, top_) && elect_lane())
+      prefetch_columns<half, 2 * half>(cache_, at, Reuse::none);
 
     const Barrier right_landed = Control::landed(right)[at_.right];
     Control::released(right).wait_previous_turn(at_.right);

@@ -26,36 +26,46 @@ class Scorer {
     auto latent_queries = hold(Loop::latent(own_rows(Loop::left_queries(at_, Loop::wide))));
     auto rope_queries = hold(Loop::rope(own_rows(Loop::left_queries(at_, Loop::wide))));
     if constexpr (Loop::wide) {
-      Loop::weighed(left)[at_.left].arrive_warp();
+      Loop::weighed()[at_.left].arrive_warp();
+      Loop::due()[at_.left].arrive_warp();
       at_.next_left(Loop::wide);
     }
 
-    bool left_landed = false;
+    bool left_ready = false;  // Whether the step needs no masks, and its left stage has landed and been fenced.
     TEGULA_NO_UNROLL
     for (int tile = 0; tile < tiles; ++tile) {
-      weigher.write_masks(tile);
-      if (!left_landed) Loop::landed(left).wait(at_.left);
       const bool gathered = tile == 0 || weigher.is_masked(tile) || gathers_;  // Rows may not be from TMA.
-      if (gathered) fence_shared_for_async();
+      if (!left_ready) {
+        weigher.write_masks(tile);
+        Loop::landed(left).wait(at_.left);
+        if (gathered) fence_shared_for_async();
+      }
       Scores scores;
       start_scores(scores, latent_queries, rope_queries, gathered);
-
-      // A wide loop gives the left value group the step before only now, so that its product runs during the softmax.
-      if (Loop::wide && tile > 0) Loop::weighed(left)[before(at_.left, left_stages(Loop::wide))].arrive_warp();
+      if (Loop::wide && tile > 0) Loop::due()[before(at_.left, left_buffers)].arrive_warp();
       const bool sees_all = weigher.sees_all(tile, at_.left);
       const auto step = at_;
       at_.next_left(Loop::wide);
       at_.next_right();
-      wait_products(scores);
       if constexpr (Loop::wide) {
-        sync_group(score_group);                             // The weights will overwrite the RoPE part.
-        left_landed = Loop::landed(left).is_over(at_.left);  // The answer arrives during the softmax.
+        wait_products<1>();
+        sync_group(score_group);  // The weights will overwrite the RoPE part.
+        left_ready = !weigher.is_masked(tile + 1) && ballot(!Loop::landed(left).is_over(at_.left)) == 0;
+        if (left_ready && gathers_) fence_shared_for_async();
       }
+      wait_products(scores);
 
-      for_each(scores, [&](Row, Column, float& score) { score *= problem_.log2_scale; });
-      weigher.weigh(Loop::weights(step.left), scores, tile, step.left, sees_all);
-      Loop::weighed(right)[step.right].arrive_warp();
-      if (!Loop::wide || tile + 1 == tiles) Loop::weighed(left)[step.left].arrive_warp();
+      bool weighed = false;
+      if constexpr (Loop::wide) {
+        weighed = tile > 0 && sees_all && problem_.log2_scale > 0 &&
+                  weigher.try_to_weigh(Loop::weights(step.left), scores, problem_.log2_scale, step.left);
+      }
+      if (!weighed) {
+        for_each(scores, [&](Row, Column, float& score) { score = rounded_product(score, problem_.log2_scale); });
+        weigher.weigh(Loop::weights(step.left), scores, tile, step.left, sees_all);
+      }
+      Loop::weighed()[step.left].arrive_warp();
+      if (Loop::wide && tile + 1 == tiles) Loop::due()[step.left].arrive_warp();
     }
     weigher.end(1);
   }
@@ -65,6 +75,7 @@ class Scorer {
     multiply(scores, latent_queries, Loop::latent(Loop::left_stage(at_.left)), false);
     const bool right_landed = Loop::landed(right).is_over(at_.right);
     multiply(scores, rope_queries, Loop::rope(Loop::left_stage(at_.left)), true);
+    if (Loop::wide) commit_products();
     if (!right_landed) Loop::landed(right).wait(at_.right);
     if (gathered) fence_shared_for_async();
     multiply(scores, own_rows(Loop::right_queries()), Loop::right_stage(at_.right), true);

@@ -19,7 +19,8 @@ class Summer : Summing<Loop> {
   TEGULA_DEVICE void run() {
     Loop::for_each_piece(piece_, [&](int tiles) {
       if constexpr (Loop::wide) {  // The queries' step.
-        Loop::weighed(left).wait(at_.left);
+        Loop::weighed().wait(at_.left);
+        tell_started();
         Loop::release(Loop::released(left)[at_.left], paired_);
         at_.next_left(Loop::wide);
       }
@@ -40,6 +41,16 @@ class Summer : Summing<Loop> {
   }
 
  private:
+  /// A wide loop's products wait for the softmax of the next step. The right one goes first, as its ring is shorter.
+  TEGULA_DEVICE void hold_back() const {
+    if (side_ == left || Loop::both_hold_back)
+      (side_ == left && Loop::both_hold_back ? Loop::started() : Loop::due()).wait(at_.left);
+  }
+
+  TEGULA_DEVICE void tell_started() const {
+    if (Loop::both_hold_back && side_ == right) Loop::started()[at_.left].arrive_warp();
+  }
+
   /// This group's half of the step's latent part.
   [[nodiscard]] TEGULA_DEVICE SharedTile<T, tile_keys, Loop::half> values() const {
     return {side_ == left ? Loop::left_stage(at_.left).base : Loop::right_stage(at_.right).base};
@@ -55,8 +66,9 @@ class Summer : Summing<Loop> {
   TEGULA_DEVICE void add_step(Sums& sums) const {
     const auto own_values = values();
     const auto weights = Loop::weights(at_.left);
-    Loop::weighed(side_).wait(side_ == left ? at_.left : at_.right);
+    Loop::weighed().wait(at_.left);
     Summer::begin_step(at_.left, sums);
+    if constexpr (Loop::wide) hold_back();
     TEGULA_UNROLL
     for (int slice = 0; slice < slices; ++slice) {
       const auto part = own_values.template part<tile_keys, Loop::slice_columns>(0, slice * Loop::slice_columns);
@@ -67,8 +79,8 @@ class Summer : Summing<Loop> {
       }
     }
     commit_products();
-    static_assert(slices <= 2);
-    wait_products(sums[0], sums[slices - 1]);
+    tell_started();
+    Summer::wait(sums);
   }
 
   /// Writes a piece's rows, by way of this group's half of the last stage.

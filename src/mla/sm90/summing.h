@@ -50,6 +50,17 @@ struct Summing {
     for_each_sum(sums, [&](int row, float& sum) { sum *= factors.load(row); });
   }
 
+  /// Waits for all products.
+  template <class Slice, int Count>
+  TEGULA_DEVICE static void wait(Slice (&sums)[Count]) {
+    if constexpr (Count == 4) {
+      wait_products(sums[0], sums[1], sums[2], sums[3]);
+    } else {
+      static_assert(Count <= 2);
+      wait_products(sums[0], sums[Count - 1]);
+    }
+  }
+
   /// Scales the sums to what is stored, and returns whether that is the output. Otherwise it is a part, in float16,
   /// and `write_scales` follows a barrier of the group.
   template <class Sums>
@@ -82,10 +93,11 @@ struct Summing {
     split.partials.headers[slot].scales[side] = quick_divide(1, Loop::part_factors(side).load(row));
   }
 
-  /// Stores eight columns of a row.
-  TEGULA_DEVICE static void write(Cursor at, int rows, int row, int column, const Vector<uint32_t, 4>& run) {
+  /// Stores a run of a row's columns.
+  template <class Run>
+  TEGULA_DEVICE static void write(Cursor at, int rows, int row, int column, const Run& run) {
     auto* target = load_shared<uint16_t*>(Loop::ending(at, row, offsetof(Ending, target)));
-    if (row < rows) store_global(reinterpret_cast<Vector<uint32_t, 4>*>(target + column), run);
+    if (row < rows) store_global(reinterpret_cast<Run*>(target + column), run);
   }
 
   TEGULA_DEVICE static void close(Cursor at) {

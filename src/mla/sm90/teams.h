@@ -34,9 +34,10 @@ struct Model {
     const int width = problem.value_width + problem.rope_width;
     const float size = static_cast<float>(width) / 576;
     if (problem.format == CacheFormat::plain) return {0.95F * size, 0.0115F * size, 1, 0.033F, 0.12F, 8, 2 * width};
-    if (problem.fp8_queries()) return {0.62F, 0.0125F, 1.5F, 0.05F, 0.12F, 8, width};
+    const float coded = (1 + 2 * size) / 3;  // The softmax does not shrink with the width.
+    if (problem.fp8_queries()) return {0.62F * coded, 0.0125F * coded, 1.5F, 0.05F, 0.12F, 8, width};
     if (problem.format == CacheFormat::deepseek_v4) return {1.52F, 0.013F, 2, 0.02F, 0.25F, 7, width};
-    return {has_scales(problem) ? 1.25F : 1, 0.015F, 2, 0.02F, 0.25F, 7, width};
+    return {has_scales(problem) ? 1.25F : coded, 0.015F * coded, 2, 0.02F, 0.25F, 7, width};
   }
 
   /// Lengths are not known here, so every request counts as long as its pages allow.
@@ -107,12 +108,15 @@ inline Choice choose(const Problem& problem, int multiprocessors) {
 /// keys, unless shared, would need far longer than that.
 inline Plan make_plan(const Problem& problem, int multiprocessors) {
   const Choice choice = choose(problem, multiprocessors);
-  const Team team = Team::of(choice.block_rows, choice.gang, problem.fp8_queries() && choice.block_rows <= light_rows);
+  constexpr int slab_cost = 4;
+  const bool quick_tiles = problem.fp8_queries() && choice.block_rows <= light_rows;
+  const Team team = Team::of(choice.block_rows, choice.gang, quick_tiles ? 2 * slab_cost : slab_cost);
   const float bytes = static_cast<float>(int64_t{problem.batch} * problem.most_keys() * Model::of(problem).token_bytes);
   const bool mixes_loops =
       (problem.format == CacheFormat::plain || problem.fp8_queries()) && most_block_rows(problem) == wide_rows;
   const int prefix_rows = mixes_loops && bytes > 100 * Model::memory_bytes ? wide_rows : light_rows;
-  Plan plan = mla::make_plan(problem, team, multiprocessors, Team::of(std::max(team.block_rows, prefix_rows), 2));
+  Plan plan =
+      mla::make_plan(problem, team, multiprocessors, Team::of(std::max(team.block_rows, prefix_rows), 2, slab_cost));
   plan.prefix_weight = problem.fp8_queries() && prefix_rows == wide_rows ? 3 : 2.3F;
   if (choice.whole && plan.launch_tokens == problem.tokens()) {
     plan.whole_requests = ceil_div(problem.requests(), multiprocessors / choice.gang);

@@ -12,6 +12,9 @@ TEGULA_DEVICE Request for_masks(Request request) {
   return request;
 }
 
+/// The compiler cannot fuse this with a subtraction that follows, so a score has the same bits wherever it is used.
+TEGULA_DEVICE float rounded_product(float a, float b) { return fmaf(a, b, 0); }
+
 /// The values of each key are divided by a power of two, its unit, and its weight is multiplied by it.
 struct NoUnits {
   TEGULA_DEVICE static float log2(Row /*key*/) { return 0; }
@@ -79,14 +82,32 @@ class Weigher {
       raise(tops, tile == 0, step);
       bases_ = row_values(Loop::bases());
     }
-    Operand<typename Target::Element, Scores::rows, Scores::columns, warpgroup_warps> weights;
-    generate(weights, [&](Row row, Column column) {
-      const auto query = Loop::query_of(row, column);
-      const float weight = power_of_two(scores(row, column) - bases_[query]);
-      sums_[query] += weight * units.inverse(row);
-      return weight;
-    });
-    store(target, weights);
+    const auto score = [&](Row row, Column column) { return scores(row, column); };
+    if constexpr (Loop::wide) {
+      PerQuery sums = {};  // In the order of `try_to_weigh`, for the same bits.
+      write_weights(target, score, sums, units);
+      for_each(sums_, [&](Row row, float& sum) { sum += sums[row]; });
+    } else {
+      write_weights(target, score, sums_, units);
+    }
+  }
+
+  /// A wide loop's quicker `weigh`, for a positive scale and a later step without masks: it assumes that the bases
+  /// hold. Returns false if a base must move, and then `weigh` has to follow.
+  template <class Target>
+  TEGULA_DEVICE bool try_to_weigh(Target target, const Scores& products, float scale, Cursor step) {
+    const auto score = [&](Row row, Column column) { return rounded_product(products(row, column), scale); };
+    if (tracks_tops()) {
+      const PerQuery tops = largest([&](Row row, Column column) { return products(row, column); });
+      for_each(tops_, [&](Row row, float& top) { top = fmaxf(top, tops[row] * scale); });
+    }
+    tell_moved(step, false);
+    PerQuery sums = {};
+    write_weights(target, score, sums, NoUnits{});
+    // A small sum proves that no weight is large. NaN fails too.
+    if (ballot(!(sums.values[0] + sums.values[1] < float{1 << (slack - 1)})) != 0) return false;
+    for_each(sums_, [&](Row row, float& sum) { sum += sums[row]; });
+    return true;
   }
 
   /// This lane's part of an array with a value for each row.
@@ -125,10 +146,25 @@ class Weigher {
  private:
   [[nodiscard]] TEGULA_DEVICE bool tracks_tops() const { return Loop::can_track_tops && problem_.max_scores; }
 
-  TEGULA_DEVICE void mask(Scores& scores, Cursor step) const {
+  template <class Target, class Score, class Units>
+  TEGULA_DEVICE void write_weights(Target target, Score score, PerQuery& sums, const Units& units) const {
+    Operand<typename Target::Element, Scores::rows, Scores::columns, warpgroup_warps> weights;
+    generate(weights, [&](Row row, Column column) {
+      const auto query = Loop::query_of(row, column);
+      const float weight = power_of_two(score(row, column) - bases_[query]);
+      sums[query] += weight * units.inverse(row);
+      return weight;
+    });
+    store(target, weights);
+  }
+
+  TEGULA_DEVICE void mask(Scores& scores, Cursor step) {
     const uint64_t present = problem_.sparse ? load_shared<uint64_t>(Loop::present(step)) : 0;
-    Loop::for_each_element(scores, [&](int row, int key, float& score) {
-      if (((problem_.sparse ? present : Loop::masks().load(row)) >> key & 1) == 0) score = -infinity;
+    for_each(sums_, [&](auto row, float) {
+      const uint64_t seen = problem_.sparse ? present : Loop::masks().load(row);
+      Loop::for_each_element(scores, [&](auto own, int key, float& score) {
+        if (own.slot == row.slot && (seen >> key & 1) == 0) score = -infinity;
+      });
     });
   }
 

@@ -72,20 +72,20 @@ struct RowCodes {
   }
 };
 
-/// Of 16 rows, 64 columns for each warp, for a product that sums down the rows. A lane has a run of eight columns, and
-/// they go to four operands, and so to four products, two to each: `index_of` says which.
-template <Narrow Code, int Warps>
+/// Of 16 rows, eight runs of columns for each warp, for a product that sums down the rows. A lane has one run, whose
+/// columns go two at a time to operands, and so to products: `index_of` says which.
+template <Narrow Code, int Warps, int Run = 8>
 struct ColumnCodes {
   using Word = CodeWord<Code>;
   using Target = Operand<f16, 16 * Warps, 16, Warps>;
-  static constexpr int run = 8;
+  static constexpr int run = Run;
   static constexpr int targets = run / Lanes::row_slots;
   static constexpr int run_words = run / Word::codes;
 
   Vector<uint32_t, run_words> runs[4];  ///< Of the rows that `ColumnMap<16>` gives this lane.
 
   TEGULA_DEVICE static int run_start() {
-    return 4 * RowMap<16 * Warps, Warps>::strip_start(0) + run * Lanes::row(lane_index(), 0);
+    return targets * RowMap<16 * Warps, Warps>::strip_start(0) + run * Lanes::row(lane_index(), 0);
   }
 
   TEGULA_DEVICE static int index_of(int target, Row row) { return target * Lanes::row_slots + row.slot; }
