@@ -7,7 +7,7 @@
 namespace tegula::mla::sm90 {
 namespace {
 
-template <class Format, int Width, bool Fp8Queries, int MaxRows>
+template <class Format, int Width, bool Fp8Queries, int MinRows, int MaxRows>
 struct Coded {
   using Stages = coded::Stages<Format, Width, Fp8Queries, MaxRows>;
   using Sources = coded::Sources<Stages>;
@@ -21,7 +21,7 @@ struct Coded {
                                          : Fp8Queries ? Budget{176, 112}
                                                       : Budget{168, 128};
   static constexpr Budget light_budget{120, 112, 64};
-  static constexpr int min_rows = MaxRows == wide_rows && !Fp8Queries ? wide_rows : 16;
+  static constexpr int min_rows = MinRows;
   static constexpr int more_rows(int rows) { return rows + 16; }
 };
 
@@ -30,10 +30,12 @@ void launch_format(const Problem& problem, const Plan& plan, const Resources& re
   const auto launch = [&]<class Family>() {
     launch_decode<Family>(problem, plan, typename Family::Sources(problem), resources);
   };
-  if (plan.block_slots > light_rows) {
-    launch.template operator()<Coded<Format, Width, Fp8Queries, wide_rows>>();
-  } else {
-    launch.template operator()<Coded<Format, Width, Fp8Queries, light_rows>>();
+  if (plan.block_slots <= light_rows) {
+    launch.template operator()<Coded<Format, Width, Fp8Queries, 16, light_rows>>();
+  } else if (plan.team.block_rows < wide_rows) {  // Only FP8 queries have such loops in a heavy kernel.
+    launch.template operator()<Coded<Format, Width, Fp8Queries, Fp8Queries ? 16 : wide_rows, wide_rows>>();
+  } else {  // This loop is a few percent faster in a kernel without the others.
+    launch.template operator()<Coded<Format, Width, Fp8Queries, wide_rows, wide_rows>>();
   }
 }
 
