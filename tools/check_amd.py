@@ -25,7 +25,7 @@ GATHERED = r"global_load_(lds_{piece} |{piece} .* lds)"
 TRANSPOSING = "{transposing}"
 KERNELS = {
     r"ssd::portable::": [MFMA, DIRECT, TRANSPOSING],
-    r"ssd::general::": [MFMA],
+    r"ssd::general::.*Loop<": [MFMA],
     r"ssd::.*::EachChunk<": [MFMA, DIRECT, TRANSPOSING],
     r"mla::gpu::.*::Decode<.*Reading\)[01]>": [MFMA, GATHERED, TRANSPOSING],
     r"layout::.*::CopyTransposed<": [DIRECT],

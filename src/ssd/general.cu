@@ -35,7 +35,13 @@ struct Loop {
 };
 
 constexpr Form forms[] = {
-    {64, 32, 2.7, 1.2, 0.4}, {128, 32, 4.1, 2.0, 0.8}, {128, 16, 2.4, 1.0, 0.4}, {256, 16, 3.9, 1.8, 0.8}};
+    {64, 32, 2.7, 1.2, 0.4},
+#if !TEGULA_CDNA  // There it would spill registers, and most chips lack the shared memory.
+    {128, 32, 4.1, 2.0, 0.8},
+#endif
+    {128, 16, 2.4, 1.0, 0.4},
+    {256, 16, 3.9, 1.8, 0.8},
+};
 
 /// How much longer a chunk takes with a single stage.
 constexpr double single_stage = 1.5;
