@@ -35,12 +35,11 @@ struct Loop {
 };
 
 constexpr Form forms[] = {
-    {64, 32, 2.7, 1.2, 0.4},
+    {64, 32, 3.3, 1.5, 0.4},
 #if !TEGULA_CDNA  // There it would spill registers, and most chips lack the shared memory.
-    {128, 32, 4.1, 2.0, 0.8},
+    {128, 32, 5.3, 2.6, 0.8},
 #endif
-    {128, 16, 2.4, 1.0, 0.4},
-    {256, 16, 3.9, 1.8, 0.8},
+    {128, 16, 3.1, 1.3, 0.4},
 };
 
 /// How much longer a chunk takes with a single stage.
@@ -119,8 +118,7 @@ size_t workspace(const Problem& problem, const DeviceInfo& device) {
 void run(const Problem& problem, const Resources& resources) {
   const Choice choice = fastest(problem, resources.device);
   std::byte* start = resources.workspace + choice.plan.bytes();
-  const GroupTerms groups{reinterpret_cast<f16*>(start), reinterpret_cast<GroupTerms::Magnitudes*>(
-                                                             start + GroupTerms::term_bytes(problem, choice.size()))};
+  const GroupTerms groups{reinterpret_cast<bf16*>(start)};
   View<4> sums = problem.out;
   if (sum_bytes(problem, choice) > 0) {
     sums = View<4>(

@@ -1,5 +1,5 @@
-// Tensor-core products in more than 16 bits. A value is a sum of 16-bit terms, each the rounding of what those before
-// it left over. Three bfloat16 terms hold a float32 exactly. Two float16 terms hold 22 bits of it, in a narrow range.
+// Tensor-core products in more than 16 bits. A value is a sum of bfloat16 terms, each the rounding of what those before
+// it left over. Three terms hold a float32 exactly.
 #pragma once
 
 #include <algorithm>
@@ -8,9 +8,9 @@
 
 namespace tegula::ssd {
 
-template <int Count, int Rows, int Columns, int Warps = 1, class T = bf16>
+template <int Count, int Rows, int Columns, int Warps = 1>
 struct Terms {
-  tile::Operand<T, Rows, Columns, Warps> terms[Count];
+  tile::Operand<bf16, Rows, Columns, Warps> terms[Count];
 
   TEGULA_DEVICE float operator()(tile::Row row, tile::Column column) const {
     float sum = terms[0](row, column);
@@ -21,8 +21,8 @@ struct Terms {
 };
 
 /// Sets each element to `element(row, column)`.
-template <int Count, int Rows, int Columns, int Warps, class T, class Element>
-TEGULA_DEVICE void generate(Terms<Count, Rows, Columns, Warps, T>& target, Element element) {
+template <int Count, int Rows, int Columns, int Warps, class Element>
+TEGULA_DEVICE void generate(Terms<Count, Rows, Columns, Warps>& target, Element element) {
   tile::Accumulator<Rows, Columns, Warps> rest;
   for_each(rest, [&](tile::Row row, tile::Column column, float& value) { value = element(row, column); });
   TEGULA_UNROLL
@@ -33,9 +33,9 @@ TEGULA_DEVICE void generate(Terms<Count, Rows, Columns, Warps, T>& target, Eleme
 }
 
 /// sums[m][n] += a[m][k] x b[n][k], without the pairs of terms that are too small to matter.
-template <int CountA, int CountB, int M, int N, int K, int Warps, class T>
-TEGULA_DEVICE void multiply_add(tile::Accumulator<M, N, Warps>& sums, const Terms<CountA, M, K, Warps, T>& a,
-                                const Terms<CountB, N, K, 1, T>& b) {
+template <int CountA, int CountB, int M, int N, int K, int Warps>
+TEGULA_DEVICE void multiply_add(tile::Accumulator<M, N, Warps>& sums, const Terms<CountA, M, K, Warps>& a,
+                                const Terms<CountB, N, K>& b) {
   TEGULA_UNROLL
   for (int order = std::max(CountA, CountB) - 1; order >= 0; --order) {
     TEGULA_UNROLL

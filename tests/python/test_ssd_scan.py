@@ -280,7 +280,7 @@ def test_float32_values_of_very_different_sizes(backend, axis):
         unit = scales(60, 32)
         case["x"] = case["x"] * unit
     else:
-        unit, columns = 1, scales(7, 64)
+        unit, columns = 1, scales(40, 64)
         case |= {"B": case["B"] * columns, "C": case["C"] / columns}
     for kernel, written in results(backend, case).items():
         assert_close(written["out"] / unit, expected, 3e-6, kernel)

@@ -2,11 +2,12 @@
 // copies of B and C, the weights and the masks. A chunk's barrier publishes its masks and readouts, and the next
 // chunk's x, B, C and weights. The feeder then works out the chunk's output, while the holder goes on:
 //
-//   out[p][t] = c_magnitude[t] * (decay[t] * readout[p][t] + sum over s <= t of x[p][s] * mask[s][t]) + D * x[p][t]
+//   out[p][t] = decay[t] * readout[p][t] + sum over s <= t of x[p][s] * mask[s][t] + D * x[p][t]
 #pragma once
 
 #include "tegula/tile/whole_pieces.h"
 
+#include "ssd/general/groups.h"
 #include "ssd/general/masks.h"
 
 namespace tegula::ssd::general {
@@ -35,7 +36,7 @@ class Feed {
         place_(place),
         begin_(begin),
         end_(end),
-        group_(Own::b(), 2 * Size, place.strand * tile::warp_size + tile::lane_index()),
+        group_(Own::b(), exact_terms * Size, place.strand * tile::warp_size + tile::lane_index()),
         own_(Own::x(place.strand), place.channels, tile::lane_index()),
         b_(group_.position(
             sources.groups.terms + (GroupTerms::first_token(problem, place.row, place.group) + begin) * token_stride,
@@ -45,7 +46,7 @@ class Feed {
   TEGULA_DEVICE void run() {
     // The last feeder has no mask to write, so it is the first to get a head to weigh.
     const int weighed = strands - 1 - place_.strand;
-    Weigher weigher(p_, sources_.groups, place_, smaller(place_.first_head + weighed, p_.heads - 1), begin_, end_);
+    Weigher weigher(p_, place_, smaller(place_.first_head + weighed, p_.heads - 1), begin_, end_);
     const Masks<Size, Channels> masks(stages_, place_);
     const tile::PerRow<Channels> skips = read_skips();
     TEGULA_NO_UNROLL
@@ -69,7 +70,7 @@ class Feed {
   }
 
  private:
-  static constexpr int token_stride = 4 * Size;
+  static constexpr int token_stride = 2 * exact_terms * Size;
 
   [[nodiscard]] TEGULA_DEVICE int left(Moment now) const { return end_ - begin_ - static_cast<int>(now.done); }
 
@@ -106,7 +107,7 @@ class Feed {
   TEGULA_DEVICE void fetch(Moment now) {
     if (left(now) <= 0) return;
     const int offset = stages_.offset(now);
-    f16* c = b_ + 2 * Size;
+    bf16* c = b_ + exact_terms * Size;
     group_.load_async(offset, b_, token_stride, left(now));
     if constexpr (WithOutput) group_.load_async(offset + Own::Group::bytes, c, token_stride, left(now));
     if (sources_.wide_x) {
@@ -129,11 +130,8 @@ class Feed {
     const tile::PerColumn<square> decays[2] = {weights.read(Weights::decay, 0), weights.read(Weights::decay, square)};
     out.for_each([&](int i, Row, Column t, float& value) { value *= decays[i][t]; });
     masks.apply(out, x, now);
-    const tile::PerColumn<square> units[2] = {weights.read(Weights::c_magnitude, 0),
-                                              weights.read(Weights::c_magnitude, square)};
     for_each(skips, [&](Row, float& skip) { skip = p_.D.widen(std::bit_cast<uint32_t>(skip)); });
-    out.for_each(
-        [&](int i, Row p, Column t, float& value) { value = value * units[i][t] + skips[p] * x.halves[i](p, t); });
+    out.for_each([&](int i, Row p, Column t, float& value) { value += skips[p] * x.halves[i](p, t); });
 
     if (sources_.earlier) {
       Tokens<Channels> earlier{};
@@ -166,7 +164,7 @@ class Feed {
   int end_;
   tile::WholePieces<strands * tile::warp_size, typename Own::Group> group_;
   tile::WholePieces<tile::warp_size, typename Own::Own> own_;
-  f16* b_;  ///< This thread's position in each tensor.
+  bf16* b_;  ///< This thread's position in each tensor.
   float* x_;
 };
 

@@ -1,25 +1,20 @@
-// B and C as scaled terms in the workspace. Every head of a group reads them, so they are split once, before the scan.
+// B and C as terms in the workspace. Every head of a group reads them, so they are split once, before the scan.
 #pragma once
 
 #include "tegula/math/divider.h"
-#include "tegula/math/split_factor.h"
+#include "tegula/math/half.h"
 
-#include "ssd/general/scaled.h"
+#include "ssd/general/exact.h"
 #include "ssd/problem.h"
 
 namespace tegula::ssd::general {
 
 /// Tokens count on through rows and groups: [row][group][token].
 struct GroupTerms {
-  using Magnitudes = tile::Vector<float, 2>;
+  bf16* terms;  ///< [token][B or C][term][state]
 
-  f16* terms;              ///< [token][B or C][term][state]
-  Magnitudes* magnitudes;  ///< [token][B or C]
-
-  static int64_t tokens(const Problem& p) { return int64_t{p.batch} * p.groups * p.length; }
-  static size_t term_bytes(const Problem& p, int size) { return tokens(p) * 4 * size * sizeof(f16); }
   static size_t bytes(const Problem& p, int size) {
-    return round_up(term_bytes(p, size) + tokens(p) * sizeof(Magnitudes), 128);
+    return size_t{2} * p.batch * p.groups * p.length * exact_terms * size * sizeof(bf16);
   }
 
   TEGULA_DEVICE static int64_t first_token(const Problem& p, int row, int group) {
@@ -62,10 +57,9 @@ struct SplitGroups {
     TEGULA_UNROLL
     for (int i = 0; i < team_tokens; ++i) {
       const int64_t token = GroupTerms::first_token(p, row, group) + first + i;
-      const bool exists = first + i < p.length;
-      const GroupTerms::Magnitudes magnitudes{split(values[i][0], 2 * token, exists),
-                                              split(values[i][1], 2 * token + 1, exists)};
-      if (exists && column(0) == 0) tile::store_global(target.magnitudes + token, magnitudes);
+      if (first + i >= p.length) break;
+      split(values[i][0], 2 * token);
+      split(values[i][1], 2 * token + 1);
     }
   }
 
@@ -86,21 +80,18 @@ struct SplitGroups {
     return values;
   }
 
-  // Gives the magnitude.
-  [[nodiscard]] TEGULA_DEVICE float split(const Values& values, int64_t line, bool exists) const {
-    float most = 0;
+  TEGULA_DEVICE void split(const Values& values, int64_t line) const {
     TEGULA_UNROLL
-    for (const uint32_t bits : values.bits) most = fmaxf(most, fabsf(p.B.widen(bits)));
-    const float magnitude = magnitude_of(tile::reduce_lanes<team - 1>(most, tile::Max{}));
-    TEGULA_UNROLL
-    for (int i = 0; exists && i < 2 * pairs; i += 2) {
-      const auto terms = SplitFactor<f16>::of(p.B.widen(values.bits[i]) * scale_of(magnitude),
-                                              p.B.widen(values.bits[i + 1]) * scale_of(magnitude));
-      auto* words = reinterpret_cast<uint32_t*>(target.terms + line * (2 * Size) + column(i));
-      tile::store_global(words, terms.high);
-      tile::store_global(words + Size / 2, terms.low);
+    for (int i = 0; i < 2 * pairs; i += 2) {
+      FloatPair rest{p.B.widen(values.bits[i]), p.B.widen(values.bits[i + 1])};
+      TEGULA_UNROLL
+      for (int term = 0; term < exact_terms; ++term) {
+        const uint32_t word = pack<bf16>(rest.first, rest.second);
+        tile::store_global(reinterpret_cast<uint32_t*>(target.terms + (line * exact_terms + term) * Size + column(i)),
+                           word);
+        rest = {rest.first - unpack<bf16>(word).first, rest.second - unpack<bf16>(word).second};
+      }
     }
-    return magnitude;
   }
 };
 

@@ -6,9 +6,6 @@
 
 namespace tegula::ssd::general {
 
-/// A mask and x meet along the tokens, whose sizes may differ by any amount. So they are unscaled bfloat16 terms.
-constexpr int exact_terms = 3;
-
 using MaskTile = tile::SharedTile<bf16, square, square>;
 constexpr int mask_square_bytes = exact_terms * MaskTile::bytes;
 constexpr int mask_bytes = MaskSquare::count * mask_square_bytes;
@@ -21,8 +18,10 @@ struct Stages {
   Stages(int size, int channels, int count, int heads)
       : count(count),
         heads(heads),
-        stage_bytes(round_up(2 * chunk * (size + strands * channels) * int{sizeof(float)} + heads * mask_bytes, 1024)) {
-  }
+        stage_bytes(round_up(
+            2 * chunk * static_cast<int>(exact_terms * size * sizeof(bf16) + strands * channels * sizeof(float)) +
+                heads * mask_bytes,
+            1024)) {}
 
   [[nodiscard]] int bytes() const { return count * stage_bytes + heads * Weights::bytes; }
 
@@ -38,7 +37,7 @@ struct Stages {
 /// The tiles of the first stage.
 template <int Size, int Channels>
 struct Tiles {
-  using Group = tile::SharedTile<f16, chunk, 2 * Size>;
+  using Group = tile::SharedTile<bf16, chunk, exact_terms * Size>;
   using Own = tile::SharedTile<float, chunk, Channels>;
 
   TEGULA_DEVICE static Group b() { return {tile::shared_memory()}; }

@@ -1,6 +1,6 @@
 // A chunk's masks, which the block's strands share. With the weights of weights.h, and for s <= t:
 //
-//   mask[s][t] = (B C^T)[s][t] * 2^(c[t] - c[s]) * step[s] / c_magnitude[t]
+//   mask[s][t] = (B C^T)[s][t] * 2^(c[t] - c[s]) * step[s]
 //
 // Each of three feeders works out one square, for all the block's heads.
 #pragma once
@@ -15,15 +15,15 @@ namespace tegula::ssd::general {
 template <int Size, int Channels>
 class Masks {
   using Own = Tiles<Size, Channels>;
-  using Rows = tile::SharedTile<f16, square, 2 * Size, Own::Group::swizzle_bytes, chunk>;
+  using Rows = tile::SharedTile<bf16, square, exact_terms * Size, Own::Group::swizzle_bytes, chunk>;
   using Scores = tile::Accumulator<square, square>;
 
  public:
   TEGULA_DEVICE Masks(const Stages& stages, const Place& place)
       : stages_(stages),
         which_{place.strand},
-        b_(Own::b().template part<square, 2 * Size>(which_.top(), 0)),
-        c_(Own::c().template part<square, 2 * Size>(which_.left(), 0)),
+        b_(Own::b().template part<square, exact_terms * Size>(which_.top(), 0)),
+        c_(Own::c().template part<square, exact_terms * Size>(which_.left(), 0)),
         target_(Own::mask(0, which_.index)),
         own_(transposed(Own::mask(place.head - place.first_head, 0))) {}
 
@@ -34,13 +34,12 @@ class Masks {
       const Weights weights = stages_.weights(head, now);
       const auto high = weights.read<tile::PerRow<square>>(Weights::high, which_.top());
       const auto low = weights.read<tile::PerRow<square>>(Weights::low, which_.top());
-      const auto source = weights.read<tile::PerRow<square>>(Weights::source, which_.top());
+      const auto step = weights.read<tile::PerRow<square>>(Weights::step, which_.top());
       const auto later_high = weights.read(Weights::high, which_.left());
       const auto later_low = weights.read(Weights::low, which_.left());
-      Terms<exact_terms, square, square> mask;
+      Exact<square> mask;
       generate(mask, [&](Row s, Column t) {
-        const float value =
-            scores(s, t) * source[s] * power_of_two((later_high[t] - high[s]) + (later_low[t] - low[s]));
+        const float value = scores(s, t) * step[s] * power_of_two((later_high[t] - high[s]) + (later_low[t] - low[s]));
         return MaskSquare::is_causal(s, t, lead_) ? value : 0.0F;
       });
       TEGULA_UNROLL
@@ -54,11 +53,11 @@ class Masks {
   TEGULA_DEVICE void apply(Tokens<Channels>& sums, const Tokens<Channels>& x, Moment now) const {
     TEGULA_UNROLL
     for (int earlier = 0; earlier < 2; ++earlier) {
-      Terms<exact_terms, Channels, square> terms;
+      Exact<Channels> terms;
       generate(terms, x.halves[earlier]);
       TEGULA_UNROLL
       for (int later = earlier; later < 2; ++later) {
-        Terms<exact_terms, square, square> mask;
+        Exact<square> mask;
         TEGULA_UNROLL
         for (int i = 0; i < exact_terms; ++i) {
           (own_ + stages_.offset(now) + ((earlier + later) * mask_square_bytes + i * MaskTile::bytes))
@@ -75,10 +74,10 @@ class Masks {
     Scores chains[2] = {};
     TEGULA_UNROLL
     for (int n = 0; n < Size; n += square) {
-      multiply_add(chains[n / square % 2], load_scaled(b_ + offset, 0, n, 0, Size),
-                   load_scaled(c_ + offset, 0, n, 0, Size));
+      multiply_add(chains[n / square % 2], load_exact(b_ + offset, 0, n, 0, Size),
+                   load_exact(c_ + offset, 0, n, 0, Size));
     }
-    for_each(chains[0], [&](Row s, Column t, float& value) { value = (value + chains[1](s, t)) * product_unit; });
+    for_each(chains[0], [&](Row s, Column t, float& value) { value += chains[1](s, t); });
     return chains[0];
   }
 

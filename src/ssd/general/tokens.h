@@ -4,7 +4,7 @@
 #include "tegula/tile/floats.h"
 
 #include "runtime/view.h"
-#include "ssd/general/scaled.h"
+#include "ssd/general/exact.h"
 #include "ssd/strands/state.h"
 
 namespace tegula::ssd::general {

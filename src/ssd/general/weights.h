@@ -1,9 +1,9 @@
-// What dt, and the magnitudes of B and C, make of a head's tokens.
+// What dt makes of a head's tokens.
 #pragma once
 
 #include "tegula/tile/floats.h"
 
-#include "ssd/general/groups.h"
+#include "ssd/general/exact.h"
 #include "ssd/strands/steps.h"
 
 namespace tegula::ssd::general {
@@ -14,10 +14,9 @@ struct Weights {
   enum Line : uint8_t {
     high,  ///< Of c, as is the next.
     low,
-    decay,   ///< 2^c
-    source,  ///< The step, times B's magnitude.
+    decay,  ///< 2^c
+    step,
     intake,  ///< That, times 2^(the last c - c).
-    c_magnitude,
     lines
   };
 
@@ -41,10 +40,8 @@ struct Weights {
 /// One warp's work on the weights of a head, two chunks at a time, in the run of tokens [begin, end).
 class Weigher {
  public:
-  TEGULA_DEVICE Weigher(const Problem& problem, const GroupTerms& groups, const Place& place, int head, int begin,
-                        int end)
+  TEGULA_DEVICE Weigher(const Problem& problem, const Place& place, int head, int begin, int end)
       : p_(problem),
-        magnitudes_(groups.magnitudes + GroupTerms::first_token(problem, place.row, place.group)),
         dt_start_(problem.dt.offset(place.row, 0, head)),
         a_(problem.A.load_bits(head)),
         bias_(problem.dt_bias ? problem.dt_bias.load_bits(head) : 0),
@@ -62,9 +59,8 @@ class Weigher {
       lines[Weights::high][i] = high;
       lines[Weights::low][i] = static_cast<float>(own.sums[i] - high);
       lines[Weights::decay][i] = power_of_two(high);
-      lines[Weights::source][i] = own.steps[i] * loaded_[i][0];
-      lines[Weights::intake][i] = lines[Weights::source][i] * power_of_two(static_cast<float>(own.total - own.sums[i]));
-      lines[Weights::c_magnitude][i] = loaded_[i][1];
+      lines[Weights::step][i] = own.steps[i];
+      lines[Weights::intake][i] = own.steps[i] * power_of_two(static_cast<float>(own.total - own.sums[i]));
     }
     TEGULA_UNROLL
     for (int line = 0; line < Weights::lines; ++line) {
@@ -77,21 +73,15 @@ class Weigher {
  private:
   static constexpr int run = StepReader::run;
 
-  TEGULA_DEVICE void load() {
-    steps_.load(p_.dt, dt_start_, next_, end_);
-    TEGULA_UNROLL
-    for (int i = 0; i < run; ++i) loaded_[i] = tile::load_global(magnitudes_ + StepReader::token(i, next_, end_));
-  }
+  TEGULA_DEVICE void load() { steps_.load(p_.dt, dt_start_, next_, end_); }
 
   const Problem& p_;
-  const GroupTerms::Magnitudes* magnitudes_;
   int64_t dt_start_;
   uint32_t a_;  ///< As it was loaded, like the bias.
   uint32_t bias_;
   int next_;
   int end_;
   StepReader steps_;
-  GroupTerms::Magnitudes loaded_[run];
 };
 
 }  // namespace tegula::ssd::general

@@ -20,16 +20,14 @@ class StepReader {
     Sum total;  ///< The span's last sum, bit for bit.
   };
 
-  /// This lane's token, of those from `first` on, or the last before `end`.
-  TEGULA_DEVICE static unsigned token(int i, int first, int end) {
-    return smaller(first + tile::lane_index() * run + i, end - 1);
-  }
-
   /// `start` is the offset of the head's first token.
   TEGULA_DEVICE void load(const View<3>& dt, int64_t start, int first, int end) {
     const auto load_as = [&]<class Bits>(const Bits* data) {
       TEGULA_UNROLL
-      for (int i = 0; i < run; ++i) dt_[i] = tile::load_global(data + start + dt.offset(0, token(i, first, end)));
+      for (int i = 0; i < run; ++i) {
+        const unsigned token = smaller(first + tile::lane_index() * run + i, end - 1);
+        dt_[i] = tile::load_global(data + start + dt.offset(0, token));
+      }
     };
     dt.dtype == DType::f32 ? load_as(dt.at<uint32_t>()) : load_as(dt.at<uint16_t>());
   }
