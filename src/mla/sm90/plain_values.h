@@ -20,6 +20,7 @@ class Summer : Summing<Loop> {
     Loop::for_each_piece(piece_, [&](int tiles) {
       if constexpr (Loop::wide) {  // The queries' step.
         Loop::weighed().wait(at_.left);
+        hold_back();  // synccheck wants a wait for every phase of a barrier.
         tell_started();
         Loop::release(Loop::released(left)[at_.left], paired_);
         at_.next_left(Loop::wide);
