@@ -19,7 +19,7 @@ from kernel_tables import each_that_supports
 # Each tool's own options. Kernels are named by patterns in their mangled names.
 TOOLS = {
     # racecheck takes no proxy fence but the reader's own, and this kernel has no room for TEGULA_RACECHECK's barriers.
-    "racecheck": ["--racecheck-fence-proxy-async=no", "--kernel-name-exclude=regex=sm90.*Plain.*Li512ELi64E"],
+    "racecheck": ["--racecheck-fence-proxy-async=no", "--kernel-name-exclude=regex=sm90.*Plain.*Li512ELi..ELi64E"],
     "synccheck": [],
     # initcheck does not see the stores of TMA, which copies to the host and these two kernels read.
     "initcheck": ["--check-api-memory-access=no", "--kernel-name-exclude=regex=sm90.*(4Gate|ChannelSkips)"],
@@ -81,7 +81,7 @@ def run_shard(options):
     import tegula
 
     if options.racecheck_library:
-        tegula._library.native = tvm_ffi.load_module(str(options.racecheck_library))
+        tegula._library.native = tvm_ffi.load_module(str(options.racecheck_library.resolve()))
     verdicts = [run_call(call, "cuda", options.pattern) for call in CALLS[options.shard :: options.jobs]]
     return all(verdicts)
 
