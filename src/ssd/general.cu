@@ -35,11 +35,11 @@ struct Loop {
 };
 
 constexpr Form forms[] = {
-    {64, 32, 3.6, 1.6, 0.4},
+    {64, 32, 3.1, 1.4, 0.4},
 #if !TEGULA_CDNA  // There it would spill registers, and most chips lack the shared memory.
-    {128, 32, 5.9, 2.8, 0.8},
+    {128, 32, 5.6, 2.7, 0.8},
 #endif
-    {128, 16, 3.4, 1.4, 0.4},
+    {128, 16, 3.0, 1.3, 0.4},
 };
 
 /// How much longer a chunk takes with a single stage.
