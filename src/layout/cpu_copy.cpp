@@ -92,8 +92,8 @@ double overhead_of_patches(const Copy& copy, const Copy::Axis& rows, bool transp
   const auto is_thin = [&](int64_t length, int64_t other) { return length < side && other >= 8 * side; };
   if (is_thin(columns.size, rows.size) && target_is_one_run) return cost;
   if (is_thin(rows.size, columns.size) && columns.from == rows.size * rows.from) return cost;
-  const auto in_squares = static_cast<double>(rows.size / side * side * (columns.size / side * side));
-  return cost + scalar_cost * (1 - in_squares / (width * height));
+  const int64_t in_squares = rows.size / side * side * (columns.size / side * side);
+  return cost + scalar_cost * (1 - static_cast<double>(in_squares) / (width * height));
 }
 
 void run_copy(const Copy& copy, const Resources& /*resources*/) {

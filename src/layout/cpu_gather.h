@@ -157,6 +157,7 @@ class Gather {
     constexpr int sets = 64;
     constexpr int ways = 12;
     std::vector<uint64_t> lines;
+    lines.reserve(columns_.offsets.size());
     for (const Offset& column : columns_.offsets) lines.push_back(static_cast<uint64_t>(column.from) / line_bytes);
     std::ranges::sort(lines);
     int counts[sets] = {};

@@ -206,7 +206,10 @@ class StateMover {
 
   /// The padding gets zeros, as does everything without a slot.
   void load(Matrix<float> to, const View<4>& states, int slot, const Track& track) const {
-    if (slot == no_slot) return to.clear();
+    if (slot == no_slot) {
+      to.clear();
+      return;
+    }
     for (int panel = 0; panel < to.panels; ++panel) {
       load_band(states, slot, track, panel);
       cpu::transpose(to.from_panel(panel), band_);
